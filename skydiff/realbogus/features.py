@@ -44,7 +44,7 @@ _COUNT = len(FEATURES)
 _FWHM = 2.3548
 _UNKNOWN = -10.0
 _WIDEST_PX = 7.0
-_SPOKES = np.column_stack([f(np.arange(12) * np.pi / 12) for f in (np.cos, np.sin)])
+_COS, _SIN = (f(np.arange(12) * np.pi / 12) for f in (np.cos, np.sin))
 
 
 def features(cutouts: ArrayLike, fwhm_px: ArrayLike | None = None) -> NDArray[np.float32]:
@@ -56,13 +56,15 @@ def features(cutouts: ArrayLike, fwhm_px: ArrayLike | None = None) -> NDArray[np
     # A wide PSF would fill the window, so its cutouts are binned as far as their size allows.
     binning = np.where(widths > _WIDEST_PX, np.minimum(np.rint(widths / 4), min(cutouts.shape[2:]) // MIN_SIZE), 1)
     out = np.empty((len(cutouts), _COUNT), np.float32)
+    windows, bases = np.empty((4, SIZE, SIZE), np.float32), np.empty((2, ORDER, SIZE), np.float32)
+    scratch = (*windows, *bases, np.zeros((ORDER, ORDER)))
     if (binning == 1).all():
-        _measure(cutouts, widths, out)
+        _measure(cutouts, widths, out, *scratch)
         return out
     for factor in set(binning.astype(int).tolist()):
         rows = binning == factor
         part = out[rows]
-        _measure(_binned(cutouts[rows], factor), widths[rows] / factor, part)
+        _measure(_binned(cutouts[rows], factor), widths[rows] / factor, part, *scratch)
         out[rows] = part
     return out
 
@@ -82,26 +84,34 @@ def _binned(cutouts: Image, factor: int) -> Image:
 
 
 @jit
-def _measure(cutouts: Image, fwhm: Vector, out: Image) -> None:
-    planes = np.empty((4, SIZE, SIZE), np.float32)
-    image, valid, work, filtered = planes[0], planes[1], planes[2], planes[3]
-    across, down = np.empty((ORDER, SIZE), np.float32), np.empty((ORDER, SIZE), np.float32)
-    terms = np.zeros((ORDER, ORDER))
+def _measure(
+    cutouts: Image,
+    fwhm: Vector,
+    out: Image,
+    image: Image,
+    valid: Image,
+    work: Image,
+    filtered: Image,
+    across: Image,
+    down: Image,
+    terms: Vector,
+) -> None:
+    """Fill `out`; the arrays after it are room to work in.
+
+    Constants go to other kernels as `np.intp`, since numba compiles a kernel again for each literal that it is given.
+    """
     for n in range(len(cutouts)):
         row = out[n]
         sky = standardise(cutouts[n, 2], image, valid)
         correlation = neighbour_correlation(image)
-        sign = 1.0
-        if image[CENTRE - 1 : CENTRE + 2, CENTRE - 1 : CENTRE + 2].sum() + 3 * image[CENTRE, CENTRE] < 0:
-            sign = -1.0
-            image *= np.float32(-1)
+        sign = _turn_upward(image)
         known = fwhm[n] > 0
         expected = min(max(1.1 * fwhm[n] / _FWHM, 0.6), 5.0) if known else _first_guess(image, across, work, terms)
         x, y, own = _fit(image, expected, across, down, work, terms)
         sigma = expected if known else max(own, 0.7)
         hermite(x, sigma, across)
         hermite(y, sigma, down)
-        shapelets(image, across, down, ORDER, work, terms)
+        shapelets(image, across, down, np.intp(ORDER), work, terms)
         peak = max(terms[0, 0], 1.0)
         noise = 1 + 1.7 * max(correlation, 0.0)  # of a filtered pixel
         error = math.hypot(noise, 0.1 * peak)
@@ -115,8 +125,28 @@ def _measure(cutouts: Image, fwhm: Vector, out: Image) -> None:
         at = _field(image, filtered, valid, x, y, sigma, noise, row, at)
         for plane in range(2):
             standardise(cutouts[n, plane], image, valid)
-            shapelets(image, across, down, 3, work, terms)
+            shapelets(image, across, down, np.intp(3), work, terms)
             at = _host(image, terms, x, y, peak, row, at)
+
+
+@jit
+def _box_sum(image: Image, row: int | np.intp, column: int | np.intp, reach: int | np.intp) -> np.float32:
+    total = np.float32(0)
+    for j in range(row - reach, row + reach + 1):
+        for i in range(column - reach, column + reach + 1):
+            total += image[j, i]
+    return total
+
+
+@jit
+def _turn_upward(image: Image) -> float:
+    """Negate the image if its source is negative, and return the sign that the source had."""
+    if _box_sum(image, np.intp(CENTRE), np.intp(CENTRE), np.intp(1)) + 3 * image[CENTRE, CENTRE] >= 0:
+        return 1.0
+    pixels = image.ravel()
+    for i in range(len(pixels)):
+        pixels[i] = -pixels[i]
+    return -1.0
 
 
 @jit
@@ -125,7 +155,7 @@ def _first_guess(image: Image, basis: Image, work: Image, terms: Vector) -> floa
     best, most = 1.2, -np.inf
     for sigma in 1.2, 2.6:
         hermite(float(CENTRE), sigma, basis)
-        shapelets(image, basis, basis, 1, work, terms)
+        shapelets(image, basis, basis, np.intp(1), work, terms)
         if terms[0, 0] > most:
             best, most = sigma, terms[0, 0]
     return best
@@ -138,7 +168,7 @@ def _fit(image: Image, sigma: float, across: Image, down: Image, work: Image, te
     for _ in range(5):
         hermite(x, sigma, across)
         hermite(y, sigma, down)
-        shapelets(image, across, down, 3, work, terms)
+        shapelets(image, across, down, np.intp(3), work, terms)
         peak = max(terms[0, 0], 1.0)
         dx, dy = 1.414 * terms[1, 0] / peak, 1.414 * terms[0, 1] / peak
         grow = min(max(0.707 * (terms[2, 0] + terms[0, 2]) / peak, -0.5), 0.6)
@@ -219,12 +249,13 @@ def _surroundings(filtered: Image, x: float, y: float, sigma: float, noise: floa
     error = math.hypot(noise, 0.1 * sample(filtered, x, y))
     for ring, radius in enumerate((min(2.8 * sigma, 8.0), min(5 * sigma, 10.0))):
         low, high, pair, total, dipole = np.inf, -np.inf, -np.inf, 0.0, 0.0
-        for cos, sin in _SPOKES:
+        for spoke in range(len(_COS)):
+            cos, sin = _COS[spoke], _SIN[spoke]
             a = sample(filtered, x + radius * cos, y + radius * sin) / error
             b = sample(filtered, x - radius * cos, y - radius * sin) / error
             low, high, pair = min(low, a, b), max(high, a, b), max(pair, min(a, b))
             total, dipole = total + a + b, max(dipole, abs(a - b))
-        out[at], out[at + 1], out[at + 2] = low, total / (2 * len(_SPOKES)), pair
+        out[at], out[at + 1], out[at + 2] = low, total / (2 * len(_COS)), pair
         out[at + 3] = high if ring else dipole
         at += 4
     return at
@@ -236,7 +267,8 @@ def _field(
 ) -> int:
     """The whole window: lines through the source, stronger residuals, and holes."""
     peak, start, line = max(sample(filtered, x, y), 1.0), min(3.5 * sigma, 8.0), 0.0
-    for cos, sin in _SPOKES:
+    for spoke in range(len(_COS)):
+        cos, sin = _COS[spoke], _SIN[spoke]
         ahead = behind = 0.0
         for step in range(4):
             radius = start + step * (13 - start) / 3
@@ -252,23 +284,17 @@ def _field(
                 level += min(max(image[round(y) + across, along], -3), 3)
         stripe = max(stripe, abs(upright), abs(level))
     deepest, highest = extremes(filtered)
-    pixels, limit, busy, net, gross = (
-        filtered.ravel(),
-        np.float32(3 * noise),
-        np.float32(0),
-        np.float32(0),
-        np.float32(1),
-    )
+    pixels, limit = filtered.ravel(), np.float32(3 * noise)
+    busy, net, gross = np.float32(0), np.float32(0), np.float32(1)
     for i in range(len(pixels)):
         stands_out = np.float32(abs(pixels[i]) > limit)
         busy += stands_out
         net += stands_out * pixels[i]
         gross += stands_out * abs(pixels[i])
     reach = min(int(2 * sigma + 1), 7)
-    core = valid[round(y) - reach : round(y) + reach + 1, round(x) - reach : round(x) + reach + 1]
     out[at], out[at + 1], out[at + 2] = line / noise, line / peak, stripe / math.sqrt(SIZE - 2 * start)
     out[at + 3], out[at + 4], out[at + 5] = highest / peak, deepest / peak, busy / sigma**2
-    out[at + 6], out[at + 7] = net / gross, 1 - core.sum() / core.size
+    out[at + 6], out[at + 7] = net / gross, 1 - _box_sum(valid, round(y), round(x), reach) / (2 * reach + 1) ** 2
     return at + len(_FIELD)
 
 

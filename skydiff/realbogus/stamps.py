@@ -15,13 +15,19 @@ _OUTSKIRTS = np.where(np.hypot(*(np.indices((SIZE, SIZE)) - CENTRE)) > 7.5, 1, 0
 
 
 @jit
+def _clear(pixels: Image) -> None:
+    for i in range(len(pixels)):
+        pixels[i] = 0
+
+
+@jit
 def standardise(cutout: Image, out: Image, valid: Image) -> float | np.float32:
     """Put the cutout's middle into `out`, less its sky and over its noise, with 0 in both where there is no data.
 
     Returns the sky in units of the noise.
     """
     pixels, good = out.ravel(), valid.ravel()
-    pixels[:] = 0
+    _clear(pixels)
     top, left = cutout.shape[0] // 2 - CENTRE, cutout.shape[1] // 2 - CENTRE
     first, last = max(0, -left), min(SIZE, cutout.shape[1] - left)
     for row in range(max(0, -top), min(SIZE, cutout.shape[0] - top)):
@@ -38,7 +44,8 @@ def standardise(cutout: Image, out: Image, valid: Image) -> float | np.float32:
         if spread > 0.85 * before:
             break
     if not spread > 1e-30:
-        pixels[:] = good[:] = 0
+        _clear(pixels)
+        _clear(good)
         return 0.0
     scale = np.float32(1) / (np.float32(1.27) * spread)
     for i in range(len(pixels)):
@@ -107,11 +114,11 @@ def hermite(centre: float, sigma: float, basis: Image) -> None:
 
 
 @jit
-def shapelets(image: Image, across: Image, down: Image, order: int, work: Image, terms: Vector) -> None:
+def shapelets(image: Image, across: Image, down: Image, order: int | np.intp, work: Image, terms: Vector) -> None:
     """terms[i, j] is the image's overlap with function i in x and j in y, for i + j below `order`."""
     for j in range(order):
         line = work[j]
-        line[:] = 0
+        _clear(line)
         for row in range(SIZE):
             weight = down[j, row]
             if weight != 0:
@@ -127,11 +134,10 @@ def shapelets(image: Image, across: Image, down: Image, order: int, work: Image,
 @jit
 def smooth(image: Image, sigma: float, work: Image, out: Image) -> None:
     """Filter with a Gaussian that leaves white noise at unit width."""
-    work[:] = 0
-    out[:] = 0
     reach, flat, size = int(2 * sigma + 0.7), image.ravel(), SIZE * SIZE
     # Rows are filtered end to end, so a little of each side leaks into the other; only the far edges feel it.
     for source, target, stride in (flat, work.ravel(), SIZE), (work.ravel(), out.ravel(), 1):
+        _clear(target)
         for tap in range(-reach, reach + 1):
             weight = np.float32(math.exp(-0.5 * (tap / sigma) ** 2) / math.sqrt(sigma * math.sqrt(math.pi)))
             move = tap * stride
