@@ -121,9 +121,6 @@ def _earlier_anchors(conn: psycopg.Connection, job: ledger.Job) -> dict[int, Any
 
 
 def _run_ensemble(site: Site, job: ledger.Job) -> str | None:
-    from pipeline.compiling import compile_once
-
-    compile_once(site.root / "cache" / "compile.lock")
     from skydiff.ensembles.running import run_ensemble
 
     try:

@@ -5,10 +5,8 @@ import gc
 gc.disable()
 
 import pyarrow.compute  # noqa: E402, F401
-from numba.core.registry import cpu_target  # noqa: E402
 
 import pipeline.serving  # noqa: E402, F401
 
-cpu_target.target_context.refresh()
 gc.freeze()
 gc.enable()

@@ -14,7 +14,6 @@ from typing import Any
 import psycopg
 
 from pipeline import ccd, ledger
-from pipeline.compiling import compile_once
 from pipeline.link import Link
 from pipeline.logs import event, logging_to, one_line
 from pipeline.target import NotYetError, Stopwatch
@@ -31,7 +30,6 @@ def serve(site: Site, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_rank, daemon=True).start()
     _return_freed_memory()
-    compile_once(site.root / "cache" / "compile.lock")
     with Link(site, start=False) as link, suppress(EOFError):
         while True:
             task: Task = pipe.recv()

@@ -1,20 +1,27 @@
 """How inner loops are compiled, and where the machine code is kept."""
 
+import fcntl
 import hashlib
 import os
 import stat
+import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from enum import EnumType
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numba
+import numpy as np
+from numba.core import caching
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+from numba.core.runtime import rtsys
 
 # Everything that lets loops vectorise, but not the assumption that no value is NaN or infinite.
 _FAST_MATH = {"reassoc", "contract", "arcp", "nsz", "afn"}
-_PACKAGE = Path(__file__).parent
 
 
 def jit[F: Callable[..., Any]](function: F) -> F:
@@ -27,43 +34,116 @@ def jit_exact[F: Callable[..., Any]](function: F) -> F:
     return _compile(function)
 
 
-def _compile(function: Callable[..., Any], **options: Any) -> Any:
-    folder, former = _cache_folder(), numba.config.CACHE_DIR  # type: ignore[attr-defined]
-    # numba reads this only while it decorates, so other libraries' loops stay where they were.
-    vars(numba.config)["CACHE_DIR"] = folder
-    try:
-        return numba.njit(cache=folder is not None, nogil=True, error_model="numpy", **options)(function)
-    finally:
-        vars(numba.config)["CACHE_DIR"] = former
-
-
-def _build_name() -> str:
-    """A digest of an installation's sources; empty in a checkout.
-
-    numba notices a change only in a loop's own file, not in what the loop takes from others, so an upgrade must not
-    find the former build's machine code.
-    """
-    for record in _PACKAGE.parent.glob("skydiff-*.dist-info/RECORD"):
-        sources = sorted(line for line in record.read_bytes().splitlines() if b".py," in line)
-        return f"kernels-{hashlib.sha256(b''.join(sources)).hexdigest()[:12]}"
-    return ""
+def _compile[F: Callable[..., Any]](function: F, **options: Any) -> F:
+    if vars(numba.config)["DISABLE_JIT"]:
+        return function
+    options |= {"nopython": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    return cast(F, _Kernel(function, targetoptions=options))
 
 
 @cache
-def _cache_folder() -> str | None:
-    """The first place that can be written. Empty for beside each source file; None if there is no place."""
-    build, beside = _build_name(), _PACKAGE / "__pycache__"
+def _cache_folder() -> Path | None:
+    """The first place that can be written."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
     chosen = [Path(name)] if (name := os.environ.get("NUMBA_CACHE_DIR")) else []
-    for place in [*chosen, beside, *[user_cache / "skydiff"] * user_cache.is_absolute()]:
+    for place in [
+        *chosen,
+        Path(__file__).with_name("__pycache__"),
+        *[user_cache / "skydiff"] * user_cache.is_absolute(),
+    ]:
         with suppress(OSError):
-            (place / build).mkdir(parents=True, exist_ok=True)
-            if os.access(place / build, os.W_OK):
-                return "" if place / build == beside else str(place / build)
+            (place / "kernels").mkdir(parents=True, exist_ok=True)
+            if os.access(place / "kernels", os.W_OK):
+                return place.absolute() / "kernels"
     with suppress(OSError):
         place = Path(tempfile.gettempdir(), f"skydiff-{os.geteuid()}")
         place.mkdir(mode=0o700, exist_ok=True)
         # Loading a cache runs its code, so nobody else may have made the folder, or be able to write in it.
         if (found := place.lstat()).st_uid == os.geteuid() and found.st_mode & ~stat.S_ISGID == stat.S_IFDIR | 0o700:
-            return str(place / build)
+            return place / "kernels"
     return None
+
+
+@cache
+def _file_digest(path: str) -> bytes:
+    return hashlib.sha256(Path(path).read_bytes()).digest()
+
+
+def _ingredients(function: Callable[..., Any]) -> Iterator[bytes]:
+    """The constants and loops that are compiled into a loop. numba itself notices only changes to the loop's file."""
+    yield _file_digest(function.__code__.co_filename)
+    for value in map(function.__globals__.get, function.__code__.co_names):
+        if isinstance(value, _Kernel) and value.py_func is not function:
+            yield from _ingredients(value.py_func)
+        elif isinstance(value, np.ndarray | np.generic):
+            yield value.tobytes()
+        elif isinstance(value, int | float | tuple | EnumType):
+            yield repr(list(value) if isinstance(value, EnumType) else value).encode()
+
+
+class _Locator(caching.UserProvidedCacheLocator):
+    @classmethod
+    def from_function(cls, function: Callable[..., Any], path: str) -> _Locator:
+        return cls(function, path)
+
+    def get_cache_path(self) -> str:
+        return f"{_cache_folder()}/{self.get_suitable_cache_subpath(self._py_file)}"
+
+
+class _Format(caching.CompileResultCacheImpl):
+    _locator_classes = [_Locator]  # noqa: RUF012
+
+
+class _Cache(caching.FunctionCache):
+    _impl_class = _Format
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        _file_digest(function.__code__.co_filename)  # now, since an upgrade may replace the file before the first call
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        digest = hashlib.sha256(b"".join([_file_digest(__file__), *_ingredients(self._py_func)])).digest()
+        return super()._index_key(signature, codegen), digest
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Machine code needs only numba's runtime. The base class imports the whole compiler, for a fifth of a second.
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):  # a full disk costs the next process a compilation, and this one nothing
+            super().save_overload(signature, compiled)
+
+    @contextmanager
+    def turn(self, signature: Any, context: Any) -> Iterator[None]:
+        """Hold the lock of a loop that is not cached: of processes that start together, one compiles it."""
+        with ExitStack() as held:
+            if self._index_key(signature, context.codegen()) not in self._cache_file._load_index():
+                _announce()
+                with suppress(OSError):  # some parallel file systems have no locks
+                    self._impl.locator.ensure_cache_path()
+                    lock = held.enter_context(Path(self.cache_path, f"{self._impl.filename_base}.lock").open("a"))
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+
+@cache
+def _announce() -> None:
+    if sys.stderr and sys.stderr.isatty():
+        print("skydiff: compiling for this processor; later runs start at once", file=sys.stderr)
+
+
+class _Kernel(CPUDispatcher):
+    def __init__(self, function: Callable[..., Any], *args: Any, **options: Any) -> None:
+        super().__init__(function, *args, **options)
+        if _cache_folder() and Path(function.__code__.co_filename).is_file():
+            self._cache = _Cache(function)
+
+    def _compilation_chain_init_hook(self) -> None:
+        """Leave the search for numba's extensions to the compiler, which makes it too."""
+
+    def compile(self, signature: Any) -> Any:
+        with global_compiler_lock, ExitStack() as held:
+            if isinstance(self._cache, _Cache) and not self.is_compiling:
+                held.enter_context(self._cache.turn(signature, self.targetctx))
+            return super().compile(signature)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import fft
 
 from skydiff.imaging.exposure import Image, Mask, Vector
 from skydiff.imaging.flags import Flag
+from skydiff.imaging.fourier import Spectrum, backward, centred_stamps, fast_length, forward, transform
 from skydiff.imaging.kernel import blur_taps, smooth
 from skydiff.imaging.mesh import clipped_moments
 from skydiff.imaging.parallel import thread_map
@@ -19,27 +19,11 @@ from skydiff.imaging.psf import Psf
 from skydiff.imaging.stamps import VaryingStamp, node_grid, radii
 from skydiff.jit import jit
 
-type Spectrum = NDArray[np.complex64]
-
 TILE = 256
 # Correlated input is whitened only down to this share of its peak power; below it, sharpening would do harm.
 LEAST_POWER = 0.04
 # Pixels this many sigma bright get the kernel of their own place, not that of the tile's centre.
 BRIGHT_SIGMA = 12.0
-
-
-def transform(stamps: Image, size: tuple[int, int]) -> Spectrum:
-    """The spectra of centred stamps on a larger grid."""
-    half = stamps.shape[-1] // 2
-    padded = np.zeros((*stamps.shape[:-2], *size), np.float32)
-    offsets = np.arange(-half, half + 1)
-    padded[..., offsets[:, None], offsets] = stamps
-    return fft.rfft2(padded)
-
-
-def _stamps(spectra: Spectrum, size: tuple[int, int], half: int) -> Image:
-    offsets = np.arange(-half, half + 1)
-    return np.ascontiguousarray(fft.irfft2(spectra, size)[..., offsets[:, None], offsets])
 
 
 @jit
@@ -74,7 +58,7 @@ class Filters:
 
     def local(self, x: Vector, y: Vector, half: int) -> tuple[tuple[int, int], Spectrum, Image]:
         """A grid that holds stamps of this half size, with K and W on it for each place."""
-        side = fft.next_fast_len(2 * max(half + 4, self.kernel.half + 1), real=True)
+        side = fast_length(2 * max(half + 4, self.kernel.half + 1))
         kernels, whitening = transform(self.kernel.at(x, y), (side, side)), self.whitening((side, side))
         return (side, side), kernels, np.array([self.decorrelation(kernel, whitening) for kernel in kernels])
 
@@ -87,7 +71,7 @@ class Filters:
         if self.on_science:
             spectra *= kernels * self.flux_scale.at(x, y)
         degree = max(science_psf.degree, self.kernel.degree)
-        psf = Psf.fit(x, y, _stamps(spectra, size, half), science_psf.shape, degree)
+        psf = Psf.fit(x, y, centred_stamps(spectra, size, half), science_psf.shape, degree)
         shares = 1 / (1 + np.abs(kernels * (self.noise[1] / self.noise[0])) ** 2)
         share = float(np.average(shares, weights=np.abs(spectra) ** 2))
         return psf, share if self.on_science else 1 - share
@@ -159,7 +143,7 @@ class Tiling:
         counts = [-(-length // most) for length in mask.shape]
         self.step = [-(-length // count) for length, count in zip(mask.shape, counts, strict=True)]
         # A multiple of 16 transforms fastest.
-        rows, columns = (16 * fft.next_fast_len(-(-(step + 2 * self.margin) // 16), real=True) for step in self.step)
+        rows, columns = (16 * fast_length(-(-(step + 2 * self.margin) // 16)) for step in self.step)
         self.size = (rows, columns)
         top, left = (np.mgrid[: counts[0], : counts[1]].reshape(2, -1).T * self.step).T
         self.corners = list(zip(top.tolist(), left.tolist(), strict=True))
@@ -184,18 +168,18 @@ class Tiling:
             1,
         )
         spectra = np.tensordot(changes / 16, transform(kernel.terms, size), 1)
-        return _stamps(spectra * decorrelation[:, None], size, self.slope_half)
+        return centred_stamps(spectra * decorrelation[:, None], size, self.slope_half)
 
     def subtract(self, index: int, slopes: Image | None = None) -> Image:
         """The middle of one tile of W (T - K M)."""
         (top, left), margin = self.corners[index], self.margin
         pair = np.empty((2, *self.size), np.float32)
         _load_tile(self.target, self.moving, self.mask, self.lacks, self.gain, left - margin, top - margin, pair)
-        target, moving = fft.rfft2(pair[0]), fft.rfft2(pair[1])
+        target, moving = forward(pair[0]), forward(pair[1])
         kernel = self.weights[index] @ self.spectra
         decorrelation = self.filters.decorrelation(kernel.view(np.complex64), self.whitening.ravel())
         _combine(target.ravel().view(np.float32), moving.ravel().view(np.float32), kernel, decorrelation)
-        tile = fft.irfft2(target, self.size, overwrite_x=True)
+        tile = backward(target, self.size)
         if slopes is not None:
             _follow_kernel(tile, pair[1], slopes[index], BRIGHT_SIGMA * self.noise)
         rows, columns = self.middle(index)
@@ -223,9 +207,9 @@ def _noise_correlation(tiling: Tiling, reach: int) -> Image | None:
         sky = (tiling.mask[region] == 0) & (np.abs(tile - level) < 4 * sigma) & faint
         if sigma > 0:
             sky &= ~_near_sources(np.clip((tile - level) / sigma, -8, 8), blur_taps(reach / 6))
-            size = tuple(fft.next_fast_len(length + reach, real=True) for length in tile.shape)
-            spectra = fft.rfft2(np.array([(tile - level) / sigma * sky, sky], np.float32), size)
-            sums = _stamps(spectra * spectra.conj(), size, reach)
+            size = (fast_length(tile.shape[0] + reach), fast_length(tile.shape[1] + reach))
+            spectra = forward(np.array([(tile - level) / sigma * sky, sky], np.float32), size)
+            sums = centred_stamps(spectra * spectra.conj(), size, reach) * np.prod(size)
             if sums[1].min() > 2000:
                 covariance = sums[0] / sums[1]
                 covariance -= covariance[lag >= reach].mean()  # what is left of the sky's level is not noise

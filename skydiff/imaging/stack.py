@@ -11,10 +11,10 @@ from scipy import fft
 from skydiff.astrometry.neighbours import nearest
 from skydiff.errors import InputError
 from skydiff.imaging.coadd import TooFewInputsError, backwards
-from skydiff.imaging.convolve import transform
 from skydiff.imaging.difference import Difference
 from skydiff.imaging.exposure import Image, Mask, Vector
 from skydiff.imaging.flags import MISSING, UNUSABLE, Flag
+from skydiff.imaging.fourier import transform
 from skydiff.imaging.photometry import forced_photometry
 from skydiff.imaging.stack_filters import Filter, Layer, design_filters, make_layer
 from skydiff.imaging.stack_grid import Place, place, widened

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
 
-from skydiff.imaging.convolve import transform
 from skydiff.imaging.difference import Difference
 from skydiff.imaging.exposure import Image, Vector
+from skydiff.imaging.fourier import transform
 from skydiff.imaging.psf import Psf
 from skydiff.imaging.stamps import node_grid, radii
 from skydiff.imaging.warp import PHASES, TAPS, Mapping, lanczos_table, warp

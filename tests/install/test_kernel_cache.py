@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,14 +12,25 @@ import pytest
 import skydiff
 
 LOOPS = """
+import sys
 from skydiff.constants import STEP
+from skydiff.inner import scaled
 from skydiff.jit import jit
 
 @jit
 def advance(x):
-    return x + STEP
+    return scaled(x) + STEP
 
+print(flush=True)
+sys.stdin.read()
 print(advance(1), "loaded" if advance.stats.cache_hits else "compiled")
+"""
+INNER = """
+from skydiff.jit import jit
+
+@jit
+def scaled(x):
+    return {factor} * x
 """
 # Root may write anywhere until it gives up its capabilities.
 UNPRIVILEGED = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
@@ -27,21 +39,35 @@ UNPRIVILEGED = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteu
 class Installation:
     def __init__(self, root):
         self.root, self.package = root, root / "lib" / "skydiff"
-        for name in "lib/skydiff", "lib/skydiff-1.dist-info", "home", "tmp":
+        for name in "lib/skydiff", "home", "tmp":
             (root / name).mkdir(parents=True)
         for name in "__init__.py", "jit.py":
             shutil.copy(Path(skydiff.__file__).with_name(name), self.package)
         (self.package / "loops.py").write_text(LOOPS)
-        self.install(step=1)
+        self.install()
 
-    def install(self, *, step):
+    def install(self, *, step=1, factor=1):
         (self.package / "constants.py").write_text(f"STEP = {step}")
-        (self.root / "lib/skydiff-1.dist-info/RECORD").write_text(f"skydiff/constants.py,sha256={step},8\n")
+        (self.package / "inner.py").write_text(INNER.format(factor=factor))
 
-    def run(self):
+    def run_together(self, count):
+        """What each of some processes says, that are let go once they have all started."""
         command = [*UNPRIVILEGED, sys.executable, "-B", "-m", "skydiff.loops"]
         environment = {"HOME": self.root / "home", "TMPDIR": self.root / "tmp", "PATH": os.environ["PATH"]}
-        return subprocess.check_output(command, cwd=self.package.parent, env=environment, text=True).strip()
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with ExitStack() as stack:
+            ranks = [
+                stack.enter_context(subprocess.Popen(command, cwd=self.package.parent, env=environment, **pipes))
+                for _ in range(count)
+            ]
+            for rank in ranks:
+                rank.stdout.readline()
+            for rank in ranks:
+                rank.stdin.close()
+            return sorted(rank.stdout.read().strip() for rank in ranks)
+
+    def run(self):
+        return self.run_together(1)[0]
 
     def holders(self):
         return {path.relative_to(self.root).parts[0] for path in self.root.rglob("*.nbc")}
@@ -75,3 +101,17 @@ def test_an_upgrade_of_another_file_compiles_again(installation):
     assert installation.holders() == {"lib"}
     installation.install(step=5)
     assert installation.run() == "6 compiled"
+    installation.install(step=5, factor=3)
+    assert [installation.run(), installation.run()] == ["8 compiled", "8 loaded"]
+
+
+def test_one_of_eleven_processes_that_start_together_compiles_and_the_others_load(installation):
+    assert installation.run_together(11) == ["2 compiled"] + ["2 loaded"] * 10
+
+
+def test_a_cache_that_can_no_longer_be_written_stops_nothing(installation):
+    installation.run()
+    for folder in installation.package.glob("__pycache__/kernels/*"):
+        folder.chmod(0o555)
+    installation.install(step=5)
+    assert [installation.run(), installation.run()] == ["6 compiled", "6 compiled"]
