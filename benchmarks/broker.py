@@ -1,6 +1,6 @@
 """Alerts a second through the whole broker, database included.
 
-    python benchmarks/broker.py DATA WORK [--alerts 30000] [--stored 1000000] [--kafka]
+    python -m benchmarks.broker DATA WORK [--alerts 30000] [--stored 1000000] [--kafka]
 
 DATA is the folder of real test data. WORK keeps the alerts and catalogues, which are made once (2.4 GB). The alerts are
 real ones of versions 4.01 and 4.02 under new ids and positions, all with forced photometry, written with the 4.02
@@ -13,7 +13,6 @@ cluster, which runs in this process. Times include starting the workers.
 
 import argparse
 import contextlib
-import io
 import itertools
 import json
 import os
@@ -25,85 +24,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import fastavro
-import numpy as np
-
+from benchmarks.broker_inputs import FIRST_CANDID, add_filters, make_site
+from benchmarks.interfaces.harness import SKYDIFF
 from skydiff import db
-from skydiff.alerts.avro import ContainerWriter, encode
-from skydiff.catalogs.store import Store
-from skydiff.cli import main as skydiff
 from skydiff.db.cluster import Cluster
 from skydiff.site import SETTINGS_FILE, Site
+from tests.broker.kafka import MockKafka
 
 CATALOG_ROWS = 1_000_000
-FILTERS = 25
-FIRST_CANDID = 3_000_000_000_000_000_000
-CANDID_STEP = 1000  # leaves room between the alerts for those stored beforehand
-
-
-def positions(rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
-    return rng.uniform(0, 360, count), np.degrees(np.arcsin(rng.uniform(-0.5, 1, count)))
-
-
-def object_name(number: int) -> str:
-    return f"ZTF{number * 2654435761 % 2**32:010}"
-
-
-def make_alerts(data: Path, folder: Path, count: int, ra: np.ndarray, dec: np.ndarray) -> None:
-    def read(path: Path) -> Any:
-        return fastavro.reader(io.BytesIO(path.read_bytes()))
-
-    real = [next(read(path)) for path in sorted(data.glob("alerts-ztf/v4.0*/*.avro"))]
-    forced = [alert["fp_hists"] for alert in real if alert.get("fp_hists")]
-    real = [alert for alert in real if alert["prv_candidates"]]
-    schema = read(min(data.glob("alerts-ztf/v4.02/*.avro"))).metadata["avro.schema"]
-    writer = ContainerWriter(schema.encode())
-    whole = fastavro.parse_schema(json.loads(schema))
-    head = fastavro.parse_schema({"type": "record", "name": "head", "fields": whole["fields"][:5]})
-    tails = []
-    for index, alert in enumerate(real):
-        points = forced[index % len(forced)]
-        shift = alert["candidate"]["jd"] - max(point["jd"] for point in points)
-        alert["fp_hists"] = alert.get("fp_hists") or [point | {"jd": point["jd"] + shift} for point in points]
-        alert["schemavsn"] = "4.02"
-        tails.append(encode(whole, alert)[len(encode(head, alert)) :])
-    folder.mkdir(parents=True)
-    for number in range(count):
-        source, again = number % len(ra), number // len(ra)
-        alert, candid = real[source % len(real)], FIRST_CANDID + number * CANDID_STEP
-        new = {"candid": candid, "ra": ra[source], "dec": dec[source], "jd": alert["candidate"]["jd"] + 0.02 * again}
-        changed = alert | {"objectId": object_name(source), "candid": candid, "candidate": alert["candidate"] | new}
-        (folder / f"{candid}.avro").write_bytes(writer.wrap(encode(head, changed), tails[source % len(real)]))
-
-
-def make_catalogs(site: Site, rng: np.random.Generator, ra: np.ndarray, dec: np.ndarray) -> None:
-    """A third of the objects are in each catalogue."""
-    for name, kind, columns in (
-        ("Gaia_DR2", "star", {"phot_g_mean_mag": (12, 21), "parallax": (0, 5), "parallax_error": (0.1, 1)}),
-        ("AllWISE", "other", {"w1mpro": (14, 15), "w2mpro": (14, 15), "w3mpro": (10, 12)}),
-        ("CLU_20190625", "galaxy", {"z": (0.01, 0.05), "a": (5, 30), "b2a": (0.2, 1)}),
-    ):
-        table = {key: rng.uniform(*bounds, CATALOG_ROWS) for key, bounds in columns.items()}
-        table["ra"], table["dec"] = positions(rng, CATALOG_ROWS)
-        chosen = np.flatnonzero(rng.random(len(ra)) < 1 / 3)
-        table["ra"][chosen], table["dec"][chosen] = ra[chosen], dec[chosen] - 0.5 / 3600
-        Store(site).write(name, table, kind=kind)
-
-
-def add_filters(site: Site, data: Path) -> None:
-    """Real filters in turn, each copy behind a cut of its own, so that no two are alike."""
-    names = ["boom/cats150.pipeline", "fritz/fritz_filter_101", "fritz/fritz_filter_01"]
-    names += ["boom/cats150.pipeline", "boom/test_post_filter_query_body"]
-    for number in range(FILTERS):
-        stages = json.loads((data / "filters" / f"{names[number % len(names)]}.json").read_text())
-        stages = stages["pipeline"] if isinstance(stages, dict) else stages
-        path = site.root / "filter.json"
-        path.write_text(json.dumps([{"$match": {"candidate.ra": {"$gte": number}}}, *stages]))
-        with contextlib.redirect_stdout(io.StringIO()):
-            status = skydiff(
-                ["filter", "add", str(path), "--name", f"f{number:02}", "--survey", "ztf", "--site", str(site.root)]
-            )
-        assert status == 0
 
 
 def store_others(site: Site, sample: list[Path], count: int) -> None:
@@ -133,27 +61,14 @@ def store_others(site: Site, sample: list[Path], count: int) -> None:
 
 
 def run(site: Site, *paths: Path) -> dict[str, Any]:
-    command = [
-        sys.executable,
-        "-m",
-        "skydiff",
-        "broker",
-        "replay",
-        *map(str, paths),
-        "--site",
-        str(site.root),
-        "--json",
-    ]
+    command = [SKYDIFF, "broker", "replay", *paths, "--site", site.root, "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
 @contextlib.contextmanager
 def kafka_run(site: Site, alerts: list[Path]) -> Iterator[Callable[[], dict[str, Any]]]:
-    sys.path.insert(0, str(Path(__file__).parents[1]))
-    from tests.broker.kafka import MockKafka
-
     def consume() -> dict[str, Any]:
-        command = [sys.executable, "-m", "skydiff", "broker", "run", "--site", str(site.root)]
+        command = [SKYDIFF, "broker", "run", "--site", site.root]
         left = """SELECT EXISTS (SELECT FROM queue_items)
                   OR (SELECT coalesce(sum(total), 0) FROM broker_counts
                       WHERE step = 'ingest' AND unit = 'alerts') < %s"""
@@ -202,11 +117,7 @@ def main() -> None:
     alerts = site.root / "input"
     if not (site.root / "made").exists():
         shutil.rmtree(site.root, ignore_errors=True)
-        rng = np.random.default_rng(1)
-        ra, dec = positions(rng, args.alerts * 4 // 5)
-        make_alerts(args.data, alerts, args.alerts, ra, dec)
-        (site.root / SETTINGS_FILE).touch()
-        make_catalogs(site, rng, ra, dec)
+        make_site(site, alerts, args.data, alerts=args.alerts, catalog_rows=CATALOG_ROWS, seed=1)
         (site.root / "made").touch()
     cluster = Cluster(site.root / "database")
     (site.root / SETTINGS_FILE).write_text("")

@@ -1,21 +1,19 @@
 """Seconds from the storing of a simulated supernova's candidate to its arrival on a filter's Kafka topic.
 
-    python benchmarks/broker_latency.py [--frames 3] [--ccds 2]
+    python -m benchmarks.broker_latency [--frames 3] [--ccds 2]
 
 The scheduler, the broker, the database and librdkafka's mock cluster all run on this machine. CCDs are full-size.
 """
 
 import argparse
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
+from tests.broker.night import supernovae_on_kafka
+
 
 def main() -> None:
-    sys.path.insert(0, str(Path(__file__).parents[1]))
-    from tests.broker.night import supernovae_on_kafka
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--frames", type=int, default=3)
     parser.add_argument("--ccds", type=int, default=2)
