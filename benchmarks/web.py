@@ -1,111 +1,102 @@
-"""How long each page takes with a million candidates in one night, and how soon the next candidate appears.
+"""Every route of `skydiff serve`, on a small site and on one with a million candidates in a night.
 
-python benchmarks/web.py [--candidates 1000000] [--site FOLDER]
+python benchmarks/web.py [--size small|large] [--each] [--sites FOLDER]
 
-Each figure is the median of five requests to `skydiff serve`: the wall time, and the CPU time of the server and the
-database together. `--site` keeps the filled site for the next run.
+Times are wall milliseconds. Cold is a route's first request to a new server, in the table's order, and warm is the
+median of the next three. A row gives the slowest of its requests; `--each` lists them all. `--sites` keeps the sites
+for the next run.
 """
 
 import argparse
 import contextlib
-import os
 import re
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import httpx
-import psycopg
-from big_database import fill
+from fastapi.routing import iter_route_contexts
 
-from pipeline.new_site import create_site
-from pipeline.simulation import simulate_night
-from skydiff import cli, db
-from skydiff.broker.filters.store import add_filter
+from benchmarks.interfaces.harness import SKYDIFF
+from benchmarks.web_site import NIGHT, ZTF_OBJECT, build
+from skydiff import db
 from skydiff.db.cluster import Cluster
-from skydiff.db.cutouts import open_night
+from skydiff.plots.charts import CHARTS
 from skydiff.site import Site
+from skydiff.web.app import create_app
+from skydiff.web.tokens import add_token
 
-NIGHT, REPEATS = "2026-12-24", 5
-# Names, verdicts and cutouts for the night's real candidates, 20,000 marks, a filter that passes one alert in ten,
-# and 300 earlier visits to the simulated field.
-FURNISH = f"""
-    UPDATE objects SET name = 'SKY25' || translate(id::text, '0123456789', 'abcdefghij') WHERE id > 1000000;
-    UPDATE candidates SET verdict = (ARRAY['variable', 'star', 'asteroid', 'hosted', 'unknown'])[id / 20 % 5 + 1]
-    WHERE night = '{NIGHT}' AND is_real;
-    INSERT INTO cutouts SELECT '{NIGHT}', c.id, size, pixels
-    FROM (SELECT id FROM candidates WHERE night = '{NIGHT}' AND is_real ORDER BY real_bogus DESC LIMIT 500) c,
-         (SELECT * FROM cutouts ORDER BY size DESC, candidate_id LIMIT 1) one;
-    INSERT INTO marks (candidate_id, label, author)
-    SELECT id, (ARRAY['real', 'bogus', 'follow_up'])[id % 3 + 1], 'benchmark' FROM candidates
-    WHERE night = '{NIGHT}' AND is_real ORDER BY random() LIMIT 20000;
-    INSERT INTO broker_alerts (survey, candid, object_id, jd, ra, dec, band, programid, body)
-    SELECT 'skydiff', id, id, mjd + 2400000.5, ra, "dec", 'r', 1, ''
-    FROM candidates WHERE night = '{NIGHT}' AND is_real;
-    INSERT INTO broker_passes SELECT a.id, f.id, f.name, 1, '{{1}}', '{{}}' FROM broker_alerts a, filters f
-    WHERE a.id % 10 = 0;
-    INSERT INTO subtractions (frame_id, ccd, version, night, mjd, field, filter, reference_id, ra, "dec", radius_deg,
-                              corners, zero_point, limiting_mag, difference_path)
-    SELECT 1001 + n % 100, 100 + n, 1, night - 1 - n, mjd - 1 - n, field, filter, reference_id, ra, "dec", radius_deg,
-        corners, zero_point, limiting_mag + random() - 0.5, difference_path
-    FROM subtractions, generate_series(1, 300) n WHERE id = 1"""
+SITES: dict[str, dict[str, Any]] = {
+    "small": {"candidates": 4400, "visits": 10, "shape": (1024, 1024)},
+    "large": {"candidates": 1_000_000, "visits": 301, "shape": (4096, 2048)},
+}
+REPEATS = 3
+VIEWS = (
+    "night=all", "show=rejected", "field=old1", "verdict=hosted&min_score=0.5", "verdict=agn&show=rejected",
+    "mark=unmarked&verdict=new", "night=all&mark=follow_up", "broker_filter=tenth", "broker_filter=tenth&show=rejected",
+    "broker_filter=ztf&night=all",
+)  # fmt: skip
+BODIES = {"/api/cards/candidates/1/marks": {"json": {"label": "real"}}}
+
+type Times = dict[str, tuple[float, float]]  # cold and warm
 
 
-def build(folder: Path, candidates: int) -> Site:
-    site, _ = create_site(folder)
-    frames = simulate_night(site, frames=1, ccds=1)
-    assert cli.main(["process", *map(str, frames), "--site", str(folder)]) == 0
-    with db.connect(site) as conn:
-        fill(conn, candidates)
-        open_night(conn, db.value(conn, f"SELECT date '{NIGHT}'"))
-        add_filter(conn, "tenth", [{"$match": {}}], survey="skydiff", dialect="boom", owner="benchmark")
-        conn.execute(FURNISH)
-        conn.execute("VACUUM ANALYZE")
-    return site
-
-
-def addresses(conn: psycopg.Connection) -> dict[str, str]:
-    name, ra, dec = conn.execute('SELECT name, ra, "dec" FROM objects ORDER BY id LIMIT 1').fetchall()[0]
-    night, scan = f"night={NIGHT}", f"/?night={NIGHT}"
+def requests(name: str = "NAME", place: str = "0+0") -> dict[str, list[str]]:
+    """The table's rows, each with its requests. One with no method is a GET."""
+    night, own, card = f"night={NIGHT}", f"/api/objects/{name}", "/api/cards/candidates/1"
     return {
-        "scanning": scan,
-        "scanning, half-way down": f"/parts/cards?{night}&after={NIGHT}_0.5_0",
-        "scanning, all nights": "/?night=all",
-        "scanning, rejected": f"{scan}&show=rejected",
-        "scanning, a field": f"{scan}&field=old77",
-        "scanning, a verdict": f"{scan}&verdict=hosted&min_score=0.5",
-        "scanning, no match": f"{scan}&verdict=agn&show=rejected",
-        "scanning, unmarked": f"{scan}&mark=unmarked&verdict=new",
-        "scanning, to follow up": "/?night=all&mark=follow_up",
-        "scanning, a broker filter": f"{scan}&broker_filter=tenth",
-        "scanning, rejects of a filter": f"{scan}&broker_filter=tenth&show=rejected",
-        "  cutouts": "/api/cards/candidates/1/cutouts.png",
-        "  small light curve": "/parts/curve/candidates/1",
-        "object, 301 visits": f"/objects/{name}",
-        "  finder chart": f"/api/objects/{name}/finder.svg",
-        "  forced photometry": f"/parts/photometry/{name}",
-        "search": f"/search?q={ra}+{dec}",
-        "explain": f"/explain?q={ra + 0.01}+{dec}",
-        "  forced photometry of 100": f"/parts/explain?q={ra + 0.01}+{dec}",
-        "operations": f"/operations?{night}",
-        "  seeing chart": f"/api/charts/seeing.svg?{night}",
-        "  coverage chart": f"/api/charts/coverage.svg?{night}",
-        "frame": "/frames/1100",
-        "difference": "/subtractions/1",
-        "  its image, 2048 x 4096": "/api/subtractions/1/image.png",
-        "timing": f"/timing?{night}",
-        "broker": "/broker",
-    }
+        "Scanning": [f"/?{night}"],
+        "Its styles and scripts": ["/static/base.css", "/static/scanning.js"],
+        "A card's cutouts": [f"{card}/cutouts.png", "/api/cards/alerts/1/cutouts.png"],
+        "A card's light curve": ["/parts/curve/candidates/1", "/parts/curve/alerts/1"],
+        "More cards": [f"/parts/cards?{night}&after={NIGHT}_0.5_0", f"/api/candidates?{night}", card, "/candidates/1"],
+        f"{len(VIEWS)} filtered views": [f"/?{view}" if "night" in view else f"/?{night}&{view}" for view in VIEWS],
+        "1,000 candidates as JSON": [f"/api/candidates?{night}&show=rejected&limit=1000"],
+        "A mark; its undoing": [f"POST {card}/marks", f"DELETE {card}/marks/{{mark}}"],
+        "Search": [f"/search?q={place}", f"/api/search?q={name}"],
+        "An object": [f"/objects/{name}", own, f"/objects/{ZTF_OBJECT}"],
+        "Its finder chart": [f"{own}/finder.svg"],
+        "Its forced photometry, which is then kept": [f"/parts/photometry/{name}"],
+        "That as JSON, CSV, ECSV or a TNS draft": [
+            f"{own}/{file}" for file in ("lightcurve", "lightcurve.csv", "lightcurve.ecsv", "tns.json")
+        ],
+        "That as a plot": [f"{own}/lightcurve.png"],
+        "Explain": [f"/explain?q={place}"],
+        "Its forced photometry, of up to 100 images": [f"/parts/explain?q={place}", f"/api/explain?q={place}"],
+        "Operations": [f"/operations?{night}", f"/api/status?{night}", f"/api/frames?{night}", "/api/nights"],
+        "A frame; a retry": [
+            "/frames/1001", "/api/frames/1001", "POST /api/frames/1001/retry", f"POST /api/nights/{NIGHT}/retry",
+        ],
+        "Timing": [f"/timing?{night}", f"/api/timing?{night}&against={NIGHT}"],
+        f"{len(CHARTS)} charts": [f"/api/charts/{chart}.svg?{night}" for chart in CHARTS],
+        "A difference's page": ["/subtractions/1", "/api/subtractions/1"],
+        "Its preview": ["/api/subtractions/1/image.png", "/api/subtractions/1/image.png?plane=science&mask=true"],
+        "Its every pixel; its FITS file": [
+            "/api/subtractions/1/image.png?full=true", "/api/subtractions/1/difference.fits",
+        ],
+        "Broker": ["/broker", "/api/broker"],
+        "The API's description": ["/api", "/api/openapi.json"],
+        "Signing in and out": ["/api/me", "/login", "POST /login", "POST /logout"],
+    }  # fmt: skip
 
 
-def cpu_s(server: int, conn: psycopg.Connection) -> float:
-    backends = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
-    # The clock of another process, as clock_getcpuclockid names it on Linux.
-    return sum(time.clock_gettime(~pid << 3 | 2) for pid in [server, *(pid for (pid,) in conn.execute(backends))])
+def split(request: str) -> tuple[str, str]:
+    method, _, address = request.rpartition(" ")
+    return method or "GET", address
+
+
+def untimed(site: Site) -> list[str]:
+    asked = [split(request.partition("?")[0]) for row in requests().values() for request in row]
+    return [
+        route.path
+        for route in iter_route_contexts(create_app(site).routes)
+        if not any(route.path_regex.match(path) and method in (route.methods or ["GET"]) for method, path in asked)
+    ]
 
 
 def next_candidate_ms(url: str) -> list[float]:
@@ -133,41 +124,81 @@ def next_candidate_ms(url: str) -> list[float]:
         return times
 
 
-def measure(site: Site) -> None:
-    command = [sys.executable, "-m", "skydiff", "serve", "--site", str(site.root), "--port", "0"]
-    with db.connect(site) as conn, subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+@contextlib.contextmanager
+def serving(site: Site) -> Iterator[tuple[httpx.Client, Path]]:
+    """A client, and the server's folder in /proc."""
+    command = [SKYDIFF, "serve", "--site", site.root, "--port", "0"]
+    with (
+        httpx.Client(timeout=600, trust_env=False) as client,
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,
+    ):
         try:
-            url = re.findall(r"http://\S+", server.stdout.readline())[0]
-            print(f"{db.value(conn, 'SELECT count(*) FROM candidates'):,} candidates; load {os.getloadavg()[0]:.1f}")
-            print(f"{'':32}{'first CPU':>9}{'wall':>9}{'CPU':>9}")
-            with httpx.Client(base_url=url, timeout=600, trust_env=False) as client:
-                client.get("/api/me")
-                for name, address in addresses(conn).items():
-                    times = []
-                    for _ in range(2 if "forced" in name else REPEATS):
-                        cpu, wall = cpu_s(server.pid, conn), time.perf_counter()
-                        client.get(address).raise_for_status()
-                        times.append((time.perf_counter() - wall, cpu_s(server.pid, conn) - cpu))
-                    figures = times[0][1], *map(statistics.median_low, zip(*times, strict=True))
-                    print(f"{name:32}" + "".join(f"{1000 * seconds:6.0f} ms" for seconds in figures), flush=True)
-            if shutil.which("chromium"):
-                times = next_candidate_ms(url)
-                print(f"next candidate: median {statistics.median(times):.0f} ms, slowest of 50 {max(times):.0f} ms")
+            client.base_url = re.findall(r"http://\S+", server.stdout.readline())[0]
+            yield client, Path(f"/proc/{server.pid}")
         finally:
             server.terminate()
 
 
+def measure(site: Site, *, each: bool) -> Times:
+    with db.connect(site) as conn:
+        conn.execute("DELETE FROM web_tokens")
+        token = add_token(conn, "benchmark", role="viewer", programids=[1])
+        name = db.value(conn, "SELECT name FROM objects WHERE id < 1000000 ORDER BY id LIMIT 1")
+    place = (site.root / "empty_sky.txt").read_text().replace(" ", "+")
+    bodies, mark, times = BODIES | {"/login": {"data": {"token": token}}}, None, {}
+
+    def timed_ms(request: str) -> float:
+        nonlocal mark
+        method, address = split(request.format(mark=mark))
+        start = time.perf_counter()
+        response = client.request(method, address, **bodies.get(address, {}) if method == "POST" else {})
+        taken = 1000 * (time.perf_counter() - start)
+        # A frame that is done has nothing to retry.
+        assert response.status_code in (200, 201, 303, 409), (request, response.text)
+        mark = response.json()["id"] if response.status_code == 201 else mark
+        return taken
+
+    start = time.perf_counter()
+    with serving(site) as (client, process):
+        client.get("/api/me").raise_for_status()
+        times["Starting the server"] = 1000 * (time.perf_counter() - start), None
+        for row, asked in requests(name, place).items():
+            found = {one: (timed_ms(one), statistics.median(timed_ms(one) for _ in range(REPEATS))) for one in asked}
+            if each:
+                times |= {one.replace(name, "NAME").replace(place, "PLACE"): pair for one, pair in found.items()}
+            else:
+                times[row] = tuple(map(max, zip(*found.values(), strict=True)))
+        if shutil.which("chromium"):
+            presses = next_candidate_ms(str(client.base_url))
+            times["In Chromium, a key to the next card: slowest, median"] = max(presses), statistics.median(presses)
+        peak_kb = re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())[0]
+    return times | {"The server's peak memory, MB": (None, int(peak_kb) / 1024)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--candidates", type=int, default=1_000_000)
-    parser.add_argument("--site", type=Path)
+    parser.add_argument("--size", choices=SITES)
+    parser.add_argument("--each", action="store_true")
+    parser.add_argument("--sites", type=Path)
     args = parser.parse_args()
-    with contextlib.nullcontext(args.site) if args.site else tempfile.TemporaryDirectory() as folder:
-        root = Path(folder).resolve()
-        try:
-            measure(Site(root) if (root / "skydiff.toml").exists() else build(root, args.candidates))
-        finally:
-            Cluster(root / "database").stop()
+    columns = {}
+    with contextlib.nullcontext(args.sites) if args.sites else tempfile.TemporaryDirectory() as folder:
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder).chmod(0o755)
+        for size in [args.size] if args.size else SITES:
+            if not (root := Path(folder, size).resolve()).exists():
+                build(root, **SITES[size])
+            if missing := untimed(Site(root)):
+                raise SystemExit(f"no request times {', '.join(missing)}")
+            try:
+                columns[size] = measure(Site(root), each=args.each)
+            finally:
+                Cluster(root / "database").stop()
+    print("| Milliseconds |", *(f"{size.capitalize()}: cold | warm |" for size in columns))
+    print("|---" * (1 + 2 * len(columns)) + "|")
+    for row in next(iter(columns.values())):
+        cells = ["" if cell is None else f"{cell:,.0f}" for times in columns.values() for cell in times[row]]
+        print("|", " | ".join([row, *cells]), "|")
 
 
 if __name__ == "__main__":
