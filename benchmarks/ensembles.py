@@ -93,7 +93,7 @@ def write_visits(folder: Path, count: int, shape: tuple[int, int]) -> float:
 
 def aperture_noise(path: Path) -> float:
     """The noise of one pixel, as 4 x 4 sums on empty sky show it; resampling hides some of it from single pixels."""
-    from skydiff.imaging.mesh import clipped_moments
+    from skydiff.imaging.robust import clipped_moments
     from skydiff.io.images import read_exposure
 
     data = read_exposure(path).data
@@ -127,8 +127,8 @@ def write_differences(folder: Path, depth: int) -> None:
 
 def scatter(path: Path) -> tuple[float, float]:
     """Of forced fluxes at random places, and of their pulls."""
-    from skydiff.imaging.mesh import clipped_moments
     from skydiff.imaging.photometry import forced_photometry
+    from skydiff.imaging.robust import clipped_moments
     from skydiff.io.products import read_difference
 
     xy = np.random.default_rng(0).uniform(60, np.array(FULL_SIZE[::-1]) - 60, (100_000, 2))

@@ -26,6 +26,14 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
+def default_threads(most: int = 8) -> int:
+    return min(os.process_cpu_count() or 1, most)
+
+
+def add_threads_option(parser: argparse.ArgumentParser, most: int = 8) -> None:
+    parser.add_argument("--threads", type=int, default=default_threads(most), help="default: %(default)s")
+
+
 def report(error: Exception) -> int:
     """Print the cause of a failure on standard error, and return its exit status."""
     print(f"skydiff: {error}", file=sys.stderr)

@@ -1,12 +1,11 @@
 """`skydiff subtract`."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skydiff.cli import add_json_option, report
+from skydiff.cli import add_json_option, add_threads_option, report
 from skydiff.errors import InputError, SkydiffError
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ def subtract(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threshold", type=float, metavar="SIGMA", help="default: about 5.2, and less on galaxies")
     parser.add_argument("--min-real-bogus", type=float, metavar="SCORE", help="default: the model's own threshold")
     parser.add_argument("--model", type=Path, help="a real/bogus model from `skydiff realbogus train`")
-    parser.add_argument("--threads", type=int, default=min(os.process_cpu_count() or 1, 8), help="default: %(default)s")
+    add_threads_option(parser)
     add_json_option(parser)
     parser.set_defaults(run=_run_subtract)
 
@@ -105,7 +104,8 @@ def _run_subtract(args: argparse.Namespace) -> int:
         except SkydiffError as error:
             status = max(status, report(error))
         except (OSError, MemoryError, ValueError, ArithmeticError) as error:
-            status = max(status, report(SkydiffError(f"{path}: the subtraction failed: {error or 'out of memory'}")))
+            cause = str(error) or "out of memory"
+            status = max(status, report(SkydiffError(f"{path}: the subtraction failed: {cause}")))
     if rows or args.json:
         print_table(rows, as_json=args.json)
     return status

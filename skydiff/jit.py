@@ -93,6 +93,11 @@ class _Locator(caching.UserProvidedCacheLocator):
 class _Format(caching.CompileResultCacheImpl):
     _locator_classes = [_Locator]  # noqa: RUF012
 
+    def reduce(self, compiled: Any) -> Any:
+        # Loading an environment imports its module, which for numba's own means scipy. Only its constants are needed.
+        *rest, environments = super().reduce(compiled)
+        return *rest, [environment for environment in environments if environment.consts]
+
 
 class _Cache(caching.FunctionCache):
     _impl_class = _Format
@@ -141,6 +146,10 @@ class _Kernel(CPUDispatcher):
 
     def _compilation_chain_init_hook(self) -> None:
         """Leave the search for numba's extensions to the compiler, which makes it too."""
+
+    def get_call_template(self, args: Any, options: Any) -> Any:
+        """Compile a loop once for all whole numbers, not once for each that another loop passes to it."""
+        return super().get_call_template(tuple(map(numba.types.unliteral, args)), options)
 
     def compile(self, signature: Any) -> Any:
         with global_compiler_lock, ExitStack() as held:

@@ -145,8 +145,7 @@ def search(
     found, real_bogus, is_real = found[order], real_bogus[order], is_real[order]
     clock.lap("real_bogus")
 
-    xy = np.column_stack([found.x, found.y])
-    ra, dec = (np.full_like(xy, np.nan) if d.wcs is None else pixel_to_world(d.wcs, xy)).T
+    ra, dec = (np.full((len(found), 2), np.nan) if d.wcs is None else pixel_to_world(d.wcs, found.xy)).T
     columns = {
         "x": found.x, "y": found.y, "ra": ra, "dec": dec, "flux": found.flux, "flux_err": found.flux_err,
         "snr": found.flux / found.flux_err, "mag": _magnitudes(found.flux, d.zero_point), "real_bogus": real_bogus,

@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 
 from skydiff.astrometry.neighbours import Points
 from skydiff.imaging.exposure import Image, Mask, Vector
+from skydiff.imaging.robust import MAD_TO_SIGMA
 
 # Radii, in FWHM: the aperture, the rings that follow the wings, and the end of the ring that gives the local sky.
 EDGES = np.array([1.25, 1.5, 1.8, 2.15, 2.55, 3.0, 3.5, 4.2, 5.0, 6.0, 8.0])
 AREAS = np.pi * np.diff(EDGES**2, prepend=0)
 _MAX_PIXELS = 1_500_000  # in all stamps together; past it, the pixels of a wide PSF are sampled
+# Crowding's error has much the same sign for all stars and does not average down, so it counts this many times over.
+CROWDING_WEIGHT = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +39,35 @@ def total_fluxes(data: Image, mask: Mask, xy: Points, fwhm: Vector, noise: Vecto
         return Fluxes(flux, error, np.nan)
     shares = ((rings - sky[:, None]) * area / flux[:, None])[good, 1:-1]
     scatter = (noise[:, None] * np.sqrt(area * (1 + area / area[:, -1:])) / flux[:, None])[good, 1:-1]
+    scatter = crowded_errors(shares - _robust_mean(shares, scatter)[0], scatter, flux[good])
     correction, noise_area = _curve_of_growth(*_robust_mean(shares, scatter))
     if core is not None:
         # Rings count whole pixels and the aperture parts of pixels, which leaves a little light between them.
         gap, doubt = ((core - aperture) / flux)[good, None], (error / flux)[good, None]
         correction += float(_robust_mean(gap, np.hypot(doubt, 0.02))[0][0])
     return Fluxes(flux * correction, error * correction, noise_area)
+
+
+def crowded_errors(residuals: Vector, errors: Vector, flux: Vector) -> Vector:
+    """Relative errors, with a row for each star, widened so that the stars which crowding biases have little say.
+
+    Neighbours put the local sky off by so many counts whatever the star's flux. So scatter that the brightest stars
+    show too is added to all alike, and what the faint ones have beyond it is added in proportion to 1 / flux.
+    """
+
+    def unexplained(residuals: Vector, errors: Vector) -> Vector:
+        seen, expected = MAD_TO_SIGMA**2 * np.median(residuals**2, axis=0), np.median(errors**2, axis=0)
+        # Such an estimate of a variance is itself uncertain by this much.
+        return np.maximum(seen - expected * (1 + 2.3 / np.sqrt(len(errors))), 0)
+
+    if len(flux) < 10:
+        return errors
+    order, flux = np.argsort(-flux), flux.reshape(-1, *[1] * (errors.ndim - 1))
+    bright, faint = order[: max(5, len(order) // 5)], order[len(order) // 2 :]
+    residuals = residuals - np.median(residuals[bright], axis=0)
+    errors = np.sqrt(errors**2 + unexplained(residuals[bright], errors[bright]))
+    counts = np.sqrt(unexplained((residuals * flux)[faint], (errors * flux)[faint]))
+    return np.hypot(errors, CROWDING_WEIGHT * counts / flux)
 
 
 def _ring_levels(

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from skydiff.astrometry.growth import EDGES, total_fluxes
+from skydiff.astrometry.growth import EDGES, crowded_errors, total_fluxes
 from skydiff.astrometry.neighbours import Indices, Points, as_points, k_nearest
 from skydiff.astrometry.polynomial import design, powers
 from skydiff.astrometry.solution import BRIGHT_SNR, Solution, like_matched
 from skydiff.astrometry.wcs import pixel_grid
 from skydiff.imaging.exposure import Vector
 from skydiff.imaging.measure import Measured
+from skydiff.imaging.robust import MAD_TO_SIGMA
 
 MAX_STARS = 250
 MIN_STARS = 2
@@ -61,7 +62,7 @@ def _fit_surface(
     residuals = values - np.median(values)
     for _ in range(4):
         # Whatever scatter the errors do not explain is added to them all.
-        spread = 1.4826 * np.median(np.abs(residuals))
+        spread = MAD_TO_SIGMA * np.median(np.abs(residuals))
         errors = np.sqrt(sigma**2 + max(spread**2 - np.median(sigma) ** 2, 0))
         kept, best = np.abs(residuals) < 3.5 * errors, np.inf
         for degree in range(max_degree + 1):
@@ -121,7 +122,12 @@ def fit_zero_point(measured: Measured, solution: Solution) -> ZeroPoint | None:
     if stars.color is not None and np.isfinite(stars.color).sum() >= 2 * STARS_PER_TERM:
         pivot = float(np.nanmedian(stars.color))
         color = np.nan_to_num(stars.color - pivot) if np.nanstd(stars.color) > 0.05 else None
-    fit = _fit_surface(xy, stars.mag + 2.5 * np.log10(flux), sigma, shape, max_degree=3, extra=color)
+    values = stars.mag + 2.5 * np.log10(flux)
+    fit = _fit_surface(xy, values, sigma, shape, max_degree=3, extra=color)
+    for _ in range(2):
+        # The catalogue's flux sets the weights, since the measured one would favour stars that came out too bright.
+        errors = crowded_errors(fit.residuals, sigma, 10 ** (-0.4 * stars.mag))
+        fit = _fit_surface(xy, values, errors, shape, max_degree=3, extra=color)
     coefficients = fit.coefficients[: len(powers(fit.degree))]
     inset = (pixel_grid(shape, 16) * 15 + (np.array(shape[::-1]) - 1) / 2) / 16
     mean = float(np.mean(_terms(inset, shape, fit.degree) @ coefficients))

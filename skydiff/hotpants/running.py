@@ -1,6 +1,5 @@
 """HOTPANTS's inputs into a subtraction, and the subtraction into HOTPANTS's outputs."""
 
-import os
 from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -13,12 +12,13 @@ from astropy.io import fits
 
 from skydiff import __version__
 from skydiff.cameras.headers import image_header
+from skydiff.cli import default_threads
 from skydiff.errors import InputError
-from skydiff.imaging.exposure import Exposure, Image, Mask
+from skydiff.imaging.exposure import ZERO_POINT_CARDS, Exposure, Image, Mask
 from skydiff.imaging.flags import MISSING, Flag
 from skydiff.imaging.mesh import Mesh
 from skydiff.io.atomic import atomic_path
-from skydiff.io.images import ZERO_POINT_CARDS, make_header, read_exposure, split_extension, write_hdu
+from skydiff.io.images import make_header, read_exposure, split_extension, write_hdu
 from skydiff.subtraction import Subtraction, subtract
 
 
@@ -66,7 +66,7 @@ def _check_outputs(args: Namespace) -> dict[str, Path]:
 
 
 def _same_size(name: str, shape: tuple[int, ...], args: Namespace) -> Exposure:
-    exposure = read_exposure(name)
+    exposure = read_exposure(name, with_wcs=False)  # the images are aligned, whatever their headers say
     if shape and exposure.data.shape != shape:
         (rows, columns), hint = exposure.data.shape, "`skydiff subtract` takes images that are not aligned"
         raise InputError(f"{name}: has {columns} x {rows} pixels, and {args.inim} {shape[1]} x {shape[0]}; {hint}")
@@ -107,7 +107,6 @@ def _read(args: Namespace, name: str, letter: str, shape: tuple[int, ...] = ()) 
         data=data - np.float32(pedestal) if pedestal else data,
         mask=mask,
         variance=np.square(_same_size(noise, data.shape, args).data) if noise else exposure.variance,
-        wcs=None,  # the images are aligned, whatever their headers say
         saturation=saturation and saturation - pedestal,
         gain=gain or exposure.gain,
     ), bits
@@ -116,9 +115,7 @@ def _read(args: Namespace, name: str, letter: str, shape: tuple[int, ...] = ()) 
 def _flux_scale(result: Subtraction) -> Image:
     """Image counts for one template count, at each pixel."""
     assert result.match is not None
-    shape, cells = result.match.science.shape, 16
-    y, x = np.meshgrid(*((np.arange(cells) + 0.5) * size / cells - 0.5 for size in shape), indexing="ij")
-    return Mesh(result.match.flux_scale.at(x.ravel(), y.ravel()).reshape(cells, cells), shape).image()
+    return Mesh.from_function(result.match.flux_scale.at, (16, 16), result.match.science.shape).image()
 
 
 def _header(args: Namespace, result: Subtraction, convolved: str, units: str) -> fits.Header:
@@ -164,7 +161,7 @@ def run(args: Namespace) -> dict[str, Any]:
         partials = {flag: stack.enter_context(atomic_path(path)) for flag, path in outputs.items()}
         image, bits = _read(args, args.inim, "i")
         template, template_bits = _read(args, args.tmplim, "t", image.data.shape)
-        result = subtract(image, template, threads=min(os.process_cpu_count() or 1, 8))
+        result = subtract(image, template, threads=default_threads())
         difference, summary = result.difference, result.summary
         bits |= template_bits
         flagged = np.flatnonzero((difference.mask != 0) & (bits == 0))

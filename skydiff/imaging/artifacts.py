@@ -10,6 +10,7 @@ from skydiff.imaging.flags import MISSING, UNUSABLE, Flag
 from skydiff.imaging.measure import Measured
 from skydiff.imaging.photometry import fit_sources
 from skydiff.imaging.psf import Psf
+from skydiff.imaging.robust import kth_least
 from skydiff.imaging.stamps import cut, cut_centred, radii
 from skydiff.jit import jit
 
@@ -20,6 +21,8 @@ _DAMAGED = np.uint16(UNUSABLE | Flag.REFERENCE_DEFECT)
 DAMAGE_ERROR = 0.08
 SHARP_CHI2 = 13.0
 STREAK_ANGLES, STREAK_STEPS = 120, 14
+_ANGLES = np.pi * np.arange(2 * STREAK_ANGLES) / STREAK_ANGLES
+_COSINES, _SINES = np.cos(_ANGLES), np.sin(_ANGLES)
 
 
 @jit
@@ -36,7 +39,7 @@ def _static_light(reference: Image, mask: Mask, x: Vector, y: Vector, falloff: I
                 light = max(light, value)
                 if mask[v, u] & _DAMAGED or u == 0 or v == 0 or u == width - 1 or v == height - 1:
                     damaged = max(damaged, value * near[v - row + reach, u - column + reach])
-        out[n] = light, damaged
+        out[n, 0], out[n, 1] = light, damaged
     return out
 
 
@@ -44,6 +47,7 @@ def static_light(difference: Difference, x: Vector, y: Vector) -> tuple[Vector, 
     """As point-source fluxes, the light that could leave a residual here, and the part of it under damaged pixels."""
     psf = difference.psf
     near = (np.minimum(psf.fwhm / np.maximum(radii(int(3.5 * psf.fwhm)), 0.1), 1) ** 3).astype(np.float32)
+    x, y = np.ascontiguousarray(x), np.ascontiguousarray(y)
     light, damaged = _static_light(difference.reference, difference.mask, x, y, near / psf.terms[0].max(), near).T
     return light, damaged
 
@@ -84,20 +88,20 @@ def _ring_width(score: Image, x: float, y: float, from_x: float, from_y: float, 
     count = 2 * min(int(np.pi * np.hypot(from_x - x, from_y - y)) + 2, 60)
     values, used, opposite = np.empty(count), 0, 0.0
     for step in range(count):
-        place = complex(x, y) + complex(from_x - x, from_y - y) * np.exp(2j * np.pi * step / count)
-        u, v = place.real, place.imag
+        cosine, sine = np.cos(2 * np.pi * step / count), np.sin(2 * np.pi * step / count)
+        u, v = x + (from_x - x) * cosine - (from_y - y) * sine, y + (from_x - x) * sine + (from_y - y) * cosine
         if 0 <= u < score.shape[1] - 1 and 0 <= v < score.shape[0] - 1 and np.hypot(u - from_x, v - from_y) > skip:
             values[used] = abs(score[int(v + 0.5), int(u + 0.5)])
             if abs(2 * step - count) <= 2:
                 opposite = max(opposite, values[used])
             used += 1
-    return max(np.sort(values[:used])[3 * used // 4] / 1.15, opposite / 2.5) if used else 0.0
+    return max(kth_least(values[:used], 3 * used // 4) / 1.15, opposite / 2.5) if used else 0.0
 
 
 @jit
 def _unrest(score: Image, x: Vector, y: Vector, halos: Vector, near: NDArray[np.int64], fwhm: float) -> Vector:
     out, reach = np.zeros((len(x), 2)), int(4 * fwhm)
-    around = np.empty((2 * reach + 1) ** 2, np.float32)
+    around = np.empty((2 * reach + 1) ** 2)
     for n in range(len(x)):
         count, step = 0, max(1, int(fwhm / 1.5))
         for v in range(max(int(y[n]) - reach, 0), min(int(y[n]) + reach + 1, score.shape[0]), step):
@@ -106,7 +110,7 @@ def _unrest(score: Image, x: Vector, y: Vector, halos: Vector, near: NDArray[np.
                     around[count] = abs(score[v, u])
                     count += 1
         if count:
-            out[n, 0] = np.median(around[:count]) / 0.6745
+            out[n, 0] = (kth_least(around[:count], (count - 1) // 2) + kth_least(around[:count], count // 2)) / 1.349
         for halo in near[n]:
             if halo < 0:
                 continue
@@ -130,35 +134,35 @@ def unrest(difference: Difference, score: Image, x: Vector, y: Vector) -> tuple[
 
 
 @jit
-def _ridges(score: Image, x: Vector, y: Vector, sign: Vector, fwhm: float, cap: float) -> Vector:
+def _ridges(score: Image, x: Vector, y: Vector, sign: Vector, distances: Vector, cap: float) -> Vector:
     """For the likeliest ridge through each place or ending at it: its low quartile, its angle and its significance.
 
     Samples count up to `cap`, so that a few bright sources in a row make no ridge.
     """
     height, width = score.shape
     out = np.zeros((len(x), 3))
-    distances = fwhm * (2 + 1.4 * np.arange(STREAK_STEPS))
-    angles = np.pi * np.arange(2 * STREAK_ANGLES) / STREAK_ANGLES
-    cosines, sines = np.cos(angles), np.sin(angles)
-    samples, sums = np.zeros((len(angles), STREAK_STEPS)), np.empty(len(angles))
+    along = np.empty(2 * STREAK_STEPS)
+    samples, sums = np.zeros((len(_ANGLES), STREAK_STEPS)), np.empty(len(_ANGLES))
     for n in range(len(x)):
-        for a in range(len(angles)):
+        for a in range(len(_ANGLES)):
             total = 0.0
             for step in range(STREAK_STEPS):
-                u, v = int(x[n] + 0.5 + distances[step] * cosines[a]), int(y[n] + 0.5 + distances[step] * sines[a])
+                u, v = int(x[n] + 0.5 + distances[step] * _COSINES[a]), int(y[n] + 0.5 + distances[step] * _SINES[a])
                 samples[a, step] = sign[n] * score[v, u] if 0 <= u < width and 0 <= v < height else 0.0
                 total += min(max(samples[a, step], -cap), cap)
             sums[a] = total / STREAK_STEPS
         best, two_sided = 0, False
-        for a in range(len(angles)):
+        for a in range(len(_ANGLES)):
             # A bright blob or ring raises every direction; only what stands above the sides is a ridge.
             sides = 0.5 * max(sums[a - 15] + sums[(a + 15) % len(sums)], 0.0)
             one = (sums[a] - sides) * np.sqrt(STREAK_STEPS)
             both = (0.5 * (sums[a] + sums[a - STREAK_ANGLES]) - sides) * np.sqrt(2 * STREAK_STEPS)
             if max(one, both) > out[n, 2]:
                 best, two_sided, out[n, 2] = a, both > one, max(one, both)
-        along = np.concatenate((samples[best], samples[best - STREAK_ANGLES if two_sided else best]))
-        out[n, 0], out[n, 1] = np.sort(along)[len(along) // 4], angles[best]
+        other = best - STREAK_ANGLES if two_sided else best
+        for step in range(STREAK_STEPS):
+            along[2 * step], along[2 * step + 1] = samples[best, step], samples[other, step]
+        out[n, 0], out[n, 1] = kth_least(along, len(along) // 4), _ANGLES[best]
     return out
 
 
@@ -166,7 +170,9 @@ def streaks(
     score: Image, width: float, x: Vector, y: Vector, peak: Vector, fwhm: float
 ) -> tuple[NDArray[np.bool_], Vector]:
     """Whether each peak lies on a streak that it does not far outshine, and the streak's angle."""
-    low, angle, significance = _ridges(score, x, y, np.sign(peak), fwhm, 3 * width).T
+    low, angle, significance = _ridges(
+        score, x, y, np.sign(peak), fwhm * (2 + 1.4 * np.arange(STREAK_STEPS)), 3 * width
+    ).T
     return (significance > 5.5 * width) & (low + width > 0.22 * np.abs(peak)), angle
 
 
@@ -208,7 +214,7 @@ def paint_edges(mask: Mask, reach: int) -> None:
 @jit
 def paint_halos(mask: Mask, halos: Vector) -> None:
     for n in range(len(halos)):
-        x, y, radius = halos[n]
+        x, y, radius = halos[n, 0], halos[n, 1], halos[n, 2]
         for v in range(max(int(y - radius), 0), min(int(y + radius) + 1, mask.shape[0])):
             chord = np.sqrt(max(radius**2 - (v - y) ** 2, 0))
             run = mask[v, max(int(x - chord + 1), 0) : max(int(x + chord + 1), 0)]

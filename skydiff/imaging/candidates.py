@@ -1,13 +1,13 @@
 """From the peaks of a score image to measured and flagged detections."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from skydiff.astrometry.neighbours import k_nearest, nearest
 from skydiff.imaging import artifacts
+from skydiff.imaging.columns import Columns
 from skydiff.imaging.defects import group_pixels
 from skydiff.imaging.detect import Score, find_peaks
 from skydiff.imaging.difference import Difference
@@ -31,9 +31,7 @@ VETOES = (
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Detections:
-    x: Vector
-    y: Vector
+class Detections(Columns):
     flux: Vector
     flux_err: Vector  # sky, photons and the subtraction's own error
     significance: Vector  # against all that could be here if nothing had changed
@@ -44,18 +42,11 @@ class Detections:
     repaired: NDArray[np.bool_]  # a cosmic ray or hot pixel, taken out before the subtraction
     new_saturated: NDArray[np.bool_]  # a saturated source where the reference has little light
 
-    def __len__(self) -> int:
-        return len(self.x)
 
-    def __getitem__(self, rows: Any) -> Detections:
-        return Detections(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
-
-    def __add__(self, other: Detections) -> Detections:
-        return Detections(**{c.name: np.append(getattr(self, c.name), getattr(other, c.name)) for c in fields(self)})
-
-
-def _select(fits: Fits, rows: Any) -> Fits:
-    return Fits(*(getattr(fits, column.name)[rows] for column in fields(fits)))
+def null_error(d: Difference, fits: Fits) -> Vector:
+    """A flux's error had nothing changed: less the photons of what appeared, or with those of what faded."""
+    own = d.photon_variance * fits.flux * fits.self_weight * d.error_scale**2
+    return np.sqrt(np.maximum(fits.flux_err**2 - own, fits.sky_err**2))
 
 
 def _fit_peaks(difference: Difference, peaks: Vector) -> Fits:
@@ -71,7 +62,7 @@ def _fit_peaks(difference: Difference, peaks: Vector) -> Fits:
 
 def _distinct(fits: Fits, radius: float) -> NDArray[np.bool_]:
     """False for a fit that ended up on an earlier one of the same sign."""
-    xy = np.column_stack([fits.x, fits.y])
+    xy = fits.xy
     index, _ = k_nearest(xy, xy, min(4, len(xy)), radius)
     earlier = (index >= 0) & (index < np.arange(len(xy))[:, None]) & (fits.flux[index] * fits.flux[:, None] > 0)
     return ~earlier.any(axis=1)
@@ -100,7 +91,7 @@ def _peaks_to_fit(d: Difference, score: Score, thresholds: Thresholds) -> tuple[
     # The rim of a saturated star is never clean. What is far within the error there is counted, not listed.
     columns, rows = peaks[:, :2].astype(int).T
     rough_flux = np.abs(peaks[:, 2]) * np.sqrt(d.variance[rows, columns] * d.psf.noise_area)
-    rim = rough_flux < 0.5 * artifacts.DAMAGE_ERROR * artifacts.static_light(d, *peaks[:, :2].T.copy())[1]
+    rim = rough_flux < 0.5 * artifacts.DAMAGE_ERROR * artifacts.static_light(d, *peaks[:, :2].T)[1]
     # A bright source's own noise is greatest at its centre, so its score may peak on the way there.
     strong, reach = np.flatnonzero(np.abs(peaks[:, 2]) > 15), int(0.8 * d.psf.fwhm + 1)
     light = cut(d.data, peaks[strong, 0], peaks[strong, 1], 2 * reach + 1) * np.sign(peaks[strong, 2, None, None])
@@ -119,12 +110,10 @@ def find_candidates(
     d, fwhm, width = difference, difference.psf.fwhm, difference.error_scale
     peaks, needed, figures = _peaks_to_fit(d, score, thresholds)
     every = _fit_peaks(d, peaks)
-    # The variance had this source not been there: less its own photons, but never less than the sky's.
-    own = d.photon_variance * every.flux * every.self_weight * width**2
-    null_err = np.sqrt(np.maximum(every.flux_err**2 - own, every.sky_err**2))
+    null_err = null_error(d, every)
     listed = (np.abs(every.flux) >= np.minimum(needed, LISTING_SIGMA) * null_err) & (every.flux * peaks[:, 2] > 0)
-    listed[listed] = _distinct(_select(every, listed), fwhm) if listed.any() else False
-    fits, null_err, peak, threshold = _select(every, listed), null_err[listed], peaks[listed, 2], needed[listed]
+    listed[listed] = _distinct(every[listed], fwhm) if listed.any() else False
+    fits, null_err, peak, threshold = every[listed], null_err[listed], peaks[listed, 2], needed[listed]
     x, y, flux = fits.x.clip(0, d.mask.shape[1] - 1), fits.y.clip(0, d.mask.shape[0] - 1), fits.flux
 
     fraction = artifacts.residual_fraction(d, score.image, width)
@@ -145,7 +134,7 @@ def find_candidates(
     new_saturated = saturated & centred & (flux > 0) & (light < 0.3 * flux) & (d.data[at] > 0) & (peak > 20)
     # Its wings must be those of a star that bright, which a cosmic ray's or a bleed's are not.
     new_saturated &= (flux * d.psf.terms[0].max() > 0.4 * d.data[at]) & (significance > threshold)
-    new_saturated[new_saturated] = _distinct(_select(fits, new_saturated), 5 * fwhm) if new_saturated.any() else False
+    new_saturated[new_saturated] = _distinct(fits[new_saturated], 5 * fwhm) if new_saturated.any() else False
     sharp = np.zeros(len(x), bool)
     if match is not None:
         sharp = (flux > 2 * light) & ~saturated & artifacts.too_sharp(match.science, match.science_psf, x, y)
@@ -157,7 +146,7 @@ def find_candidates(
         Flag.EDGE: d.mask[at] & np.uint16(Flag.EDGE | MISSING) != 0,
         Flag.HALO: on_ring > 0,
         Flag.STREAK: on_streak,
-        Flag.DIPOLE: artifacts.dipoles(x, y, flux, np.column_stack([every.x, every.y]), every.flux, fwhm),
+        Flag.DIPOLE: artifacts.dipoles(x, y, flux, every.xy, every.flux, fwhm),
         Flag.NEGATIVE_ON_EMPTY: (flux < 0) & (at_reference < -0.5 * flux),
         Flag.UNSEEN: (flux > 0) & (at_reference < -np.maximum(0.5 * flux, 4 * null_err * np.sqrt(d.reference_share))),
         Flag.MISSHAPEN: ~(fits.chi2 < MAX_CHI2),

@@ -13,9 +13,9 @@ from skydiff.imaging.exposure import Image, Mask, Vector
 from skydiff.imaging.flags import Flag
 from skydiff.imaging.fourier import Spectrum, backward, centred_stamps, fast_length, forward, transform
 from skydiff.imaging.kernel import blur_taps, smooth
-from skydiff.imaging.mesh import clipped_moments
 from skydiff.imaging.parallel import thread_map
 from skydiff.imaging.psf import Psf
+from skydiff.imaging.robust import clipped_moments
 from skydiff.imaging.stamps import VaryingStamp, node_grid, radii
 from skydiff.jit import jit
 

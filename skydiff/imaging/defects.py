@@ -73,31 +73,30 @@ def mark_dead(data: Image, mask: Mask, low: Indices, depth: float, sky: float) -
 
 
 @jit
-def mark_bad_columns(data: Image, mask: Mask, noise: float) -> Indices:
-    """Mark and list stretches of single columns that stand out from both sides, more faintly than a pixel shows."""
-    height, width = data.shape
-    cap, limit = np.float32(2.5 * noise), 6.5 * 1.2 * noise * np.sqrt(COLUMN_RUN)
-    sums, found = np.empty(width - 2, np.float32), []
-    for top in range(0, height, COLUMN_RUN):
-        top = min(top, height - COLUMN_RUN)
-        sums[:] = 0
+def _column_contrasts(data: Image, tops: Indices, cap: float, out: Image) -> None:
+    width = data.shape[1]
+    for band in range(len(tops)):
+        top, sums = tops[band], out[band]
         for y in range(top, top + COLUMN_RUN):
             left, middle, right = data[y], data[y, 1:], data[y, 2:]
             for x in range(width - 2):
                 sums[x] += min(max(middle[x] - np.float32(0.5) * (left[x] + right[x]), -cap), cap)
-        for x in range(width - 2):
-            if abs(sums[x]) < limit:
-                continue
-            # Its neighbours stand out the other way; of the three, the bad one is the furthest from the sky.
-            levels = np.abs(
-                np.minimum(np.maximum(data[top : top + COLUMN_RUN, x : x + 3], -2 * cap), 2 * cap).sum(axis=0)
-            )
-            if levels[1] > 2 * max(levels[0], levels[2]):
-                for y in range(top, top + COLUMN_RUN):
-                    if not mask[y, x + 1] & HOLE:
-                        mask[y, x + 1] |= _BAD
-                        found.append(y * width + x + 1)
-    return np.array(found, np.int64)
+
+
+def mark_bad_columns(data: Image, mask: Mask, noise: float) -> Indices:
+    """Mark and list stretches of single columns that stand out from both sides, more faintly than a pixel shows."""
+    (height, width), cap = data.shape, np.float32(2.5 * noise)
+    tops = np.minimum(np.arange(0, height, COLUMN_RUN), height - COLUMN_RUN)
+    sums = np.zeros((len(tops), width - 2), np.float32)
+    _column_contrasts(data, tops, cap, sums)  # type: ignore[arg-type]
+    band, left = np.divmod(np.flatnonzero(np.abs(sums) >= 6.5 * 1.2 * noise * np.sqrt(COLUMN_RUN)), width - 2)
+    pixels = (tops[band, None] + np.arange(COLUMN_RUN)) * width + left[:, None] + 1
+    # Its neighbours stand out the other way; of the three, the bad one is the furthest from the sky.
+    before, own, after = (np.abs(data.take(pixels + step).clip(-2 * cap, 2 * cap).sum(axis=1)) for step in (-1, 0, 1))
+    found = pixels[own > 2 * np.maximum(before, after)]
+    found = np.unique(found[mask.take(found) & HOLE == 0])
+    mask.flat[found] |= _BAD
+    return found
 
 
 def find_saturation(raw: Image, bright: Indices, sky: float, noise: float, claimed: float | None) -> float | None:

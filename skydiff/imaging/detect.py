@@ -6,8 +6,8 @@ import numpy as np
 
 from skydiff.imaging.difference import Difference
 from skydiff.imaging.exposure import Image, Vector
-from skydiff.imaging.mesh import clipped_moments
 from skydiff.imaging.parallel import over_rows
+from skydiff.imaging.robust import clipped_moments
 from skydiff.jit import jit
 
 MAX_PEAKS_PER_MPX = 5000
@@ -71,10 +71,13 @@ def score_image(difference: Difference, *, threads: int = 1) -> Score:
 
 
 @jit
-def _extrema(score: Image, threshold: float, reach: int, limit: int) -> Vector:
-    """The x, y and value of each pixel beyond the threshold that is the furthest from zero on its side within reach."""
+def _extrema(score: Image, threshold: float, reach: int, found: Vector) -> int:
+    """Count the pixels beyond the threshold that are the furthest from zero on their side within reach.
+
+    The x, y and value of as many as fit go in `found`.
+    """
     height, width = score.shape
-    found, count, level = np.empty((limit, 3)), 0, np.float32(threshold)
+    count, level = 0, np.float32(threshold)
     for y in range(height):
         for start in range(0, width, 128):
             run, beyond = score[y, start : start + 128], 0
@@ -87,16 +90,17 @@ def _extrema(score: Image, threshold: float, reach: int, limit: int) -> Vector:
                     for u in range(max(x - reach, 0), min(x + reach + 1, width)):
                         rise = (score[v, u] - value) * value
                         highest &= rise < 0 or (rise == 0 and (v, u) <= (y, x))
-                if highest:
-                    if count == len(found):
-                        found = np.concatenate((found, found))
-                    found[count] = x + 0.0, y + 0.0, np.float64(value)
-                    count += 1
-    return found[:count]
+                if highest and count < len(found):
+                    found[count, 0], found[count, 1], found[count, 2] = x, y, value
+                count += highest
+    return count
 
 
 def find_peaks(score: Score, threshold: float, fwhm: float) -> tuple[Vector, int]:
     """Rows of x, y and score, strongest first; and how many weaker ones were left out, past MAX_PEAKS_PER_MPX."""
-    peaks = _extrema(score.image, threshold, max(1, int(0.6 * fwhm)), 1024)
     limit = int(MAX_PEAKS_PER_MPX * max(score.image.size / 1e6, 1))
+    peaks, reach = np.empty((limit, 3)), max(1, int(0.6 * fwhm))
+    while (count := _extrema(score.image, threshold, reach, peaks)) > len(peaks):
+        peaks = np.empty((count, 3))
+    peaks = peaks[:count]
     return peaks[np.argsort(-np.abs(peaks[:, 2]), kind="stable")[:limit]], max(len(peaks) - limit, 0)

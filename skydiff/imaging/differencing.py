@@ -15,9 +15,9 @@ from skydiff.imaging.exposure import Image, Vector
 from skydiff.imaging.flags import Flag
 from skydiff.imaging.kernel import KernelFit, fit_kernel
 from skydiff.imaging.measure import Measured
-from skydiff.imaging.mesh import robust_sigma
 from skydiff.imaging.psf import Psf, measure_psf, point_like
 from skydiff.imaging.reference import Reference
+from skydiff.imaging.robust import robust_sigma
 from skydiff.imaging.saturation import psf_from_wings, restore_saturated, star_fluxes
 from skydiff.imaging.sources import FWHM_PER_SIGMA, Sources
 from skydiff.imaging.stamps import VaryingStamp, spatial_terms, spread_out, supported_degree

@@ -28,6 +28,8 @@ ZERO_POINT_CARDS = (
 )
 SATURATION_CARDS = ("SATURATE", "SATURVAL", "SATLEVEL", "SATURLEV", "MAXLIN")
 GAIN_CARDS = ("EGAIN", "GAIN", "CCDGAIN", "GAINA")
+# All that say what an image's counts stand for.
+COUNT_CARDS = frozenset({*ZERO_POINT_CARDS, *SATURATION_CARDS, *GAIN_CARDS})
 UNKNOWN = (0, -99, -999, -9999, 99, 999)
 
 type Image = NDArray[np.float32]

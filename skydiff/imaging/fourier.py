@@ -27,12 +27,12 @@ def forward(image: Image, size: tuple[int, int] | None = None) -> Spectrum:
     if size is not None:
         image = np.pad(image, [(0, 0)] * (image.ndim - 2) + [(0, size[n] - image.shape[n]) for n in (-2, -1)])
     spectrum = np.fft.rfft(image, norm="ortho")
-    return np.fft.fft(spectrum, axis=-2, norm="ortho", out=spectrum)  # type: ignore[return-value, arg-type]
+    return np.fft.fft(spectrum, axis=-2, norm="ortho", out=spectrum)
 
 
 def backward(spectrum: Spectrum, size: tuple[int, int]) -> Image:
     """The image of a spectrum, which is overwritten."""
-    return np.fft.irfft(np.fft.ifft(spectrum, axis=-2, norm="ortho", out=spectrum), size[1], norm="ortho")  # type: ignore[return-value, arg-type]
+    return np.fft.irfft(np.fft.ifft(spectrum, axis=-2, norm="ortho", out=spectrum), size[1], norm="ortho")
 
 
 def transform(stamps: Image, size: tuple[int, int]) -> Spectrum:

@@ -10,13 +10,15 @@ from skydiff.imaging import defects
 from skydiff.imaging.defects import HOLE, Indices
 from skydiff.imaging.exposure import Exposure, Image, Mask, Vector
 from skydiff.imaging.flags import FULL_WELL, UNUSABLE, Flag
-from skydiff.imaging.mesh import Mesh, measure_mesh, mesh_row, robust_sigma
+from skydiff.imaging.mesh import Mesh, measure_mesh, mesh_row
 from skydiff.imaging.parallel import over_rows
+from skydiff.imaging.robust import robust_sigma
 from skydiff.imaging.sources import FWHM_PER_SIGMA, MAX_SOURCES, Sources, find_sources
 from skydiff.jit import jit
 
 MIN_SIDE = 32
 SKY_CELL = 128
+LISTED_ROWS = 64
 BRIGHT_SIGMA, DEAD_SIGMA = 3.5, 5.5
 DEFAULT_FWHM = 3.0
 
@@ -62,16 +64,14 @@ class Measured:
 
 
 @jit
-def _subtract_sky(
-    raw: Image, sky: Image, noise: Image, mask: Mask, out: Image, start: int, stop: int
-) -> tuple[Indices, Indices]:
-    """Fill `out`, and list the bright pixels, then those that are masked or far below the sky."""
+def _subtract_rows(
+    raw: Image, sky: Image, noise: Image, mask: Mask, out: Image, listed: Indices, start: int, stop: int
+) -> int:
+    """Fill `out`, and count the pixels put in `listed`: bright ones by index, and low ones by its complement."""
     height, width = raw.shape
     level, sigma = np.empty(width, np.float32), np.empty(width, np.float32)
     kinds = np.zeros((width + 7) // 8 * 8, np.uint8)
-    words = kinds.view(np.uint64)
-    listed = np.empty((stop - start) * width // 16 + width + 8, np.int64)
-    count = 0
+    words, count = kinds.view(np.uint64), 0
     for y in range(start, stop):
         mesh_row(sky, y, height, level)
         mesh_row(noise, y, height, sigma)
@@ -82,15 +82,27 @@ def _subtract_sky(
             row[x] = np.float32(0) if hole else value
             low = hole | (value < -np.float32(DEAD_SIGMA) * sigma[x])
             kinds[x] = np.uint8(2) if low else np.uint8(value > np.float32(BRIGHT_SIGMA) * sigma[x])
-        if count + width + 8 > listed.size:
-            listed = np.concatenate((listed, listed))
         for word in range(words.size):
             if words[word]:
                 for x in range(8 * word, 8 * word + 8):
-                    listed[count] = y * width + x if kinds[x] == 1 else -1 - y * width - x
+                    listed[count] = y * width + x if kinds[x] == 1 else ~(y * width + x)
                     count += kinds[x] != 0
-    listed = listed[:count]
-    return listed[listed >= 0], -1 - listed[listed < 0]
+    return count
+
+
+def _subtract_sky(raw: Image, sky: Image, noise: Image, mask: Mask, threads: int) -> tuple[Image, Indices, Indices]:
+    """The image less the sky, its bright pixels, and those that are masked or far below the sky."""
+    data = np.empty_like(raw)
+
+    def band(start: int, stop: int) -> Indices:
+        room, parts = np.empty(LISTED_ROWS * raw.shape[1] + 1, np.int64), []
+        for top in range(start, stop, LISTED_ROWS):
+            count = _subtract_rows(raw, sky, noise, mask, data, room, top, min(top + LISTED_ROWS, stop))
+            parts.append(room[:count].copy())
+        return np.concatenate(parts)
+
+    listed = np.concatenate(over_rows(band, len(raw), threads))
+    return data, listed[listed >= 0], ~listed[listed < 0]
 
 
 def _crowded_noise(raw: Image, mask: Mask) -> float | None:
@@ -158,9 +170,8 @@ def measure(exposure: Exposure, *, threads: int = 1) -> Measured:
     if exposure.variance is not None and (unknown := ~(exposure.variance > 0) | np.isinf(exposure.variance)).mean() < 1:
         mask[unknown] |= np.uint16(Flag.NO_DATA)
     sky, noise = _sky_and_noise(exposure, mask, threads)
-    data, sky_rows, noise_rows = np.empty_like(raw), sky.rows(), noise.rows()
-    bands = over_rows(lambda a, b: _subtract_sky(raw, sky_rows, noise_rows, mask, data, a, b), len(raw), threads)
-    bright, low = (np.concatenate(parts) for parts in zip(*bands, strict=True))
+    noise_rows = noise.rows()
+    data, bright, low = _subtract_sky(raw, sky.rows(), noise_rows, mask, threads)
     # Among crowded stars the sky is set too high, and the valleys between them must not pass for dead pixels.
     depth = max(noise.median, -float(np.percentile(data[:: max(1, len(data) // 64), ::5], 5)) / 1.645)
     defects.mark_dead(data, mask, low, (DEAD_SIGMA - 1.5) * depth, sky.median)

@@ -1,6 +1,8 @@
 """Smooth maps of sky level and noise, kept as one value for each cell of a coarse grid."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -8,17 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 from skydiff.imaging.exposure import Image, Mask, Vector
 from skydiff.imaging.flags import UNUSABLE
 from skydiff.imaging.parallel import over_rows
+from skydiff.imaging.robust import clipped_moments
 from skydiff.jit import jit
 
 _UNUSABLE = np.uint16(UNUSABLE)
-CLIP = 3.0
-# The standard deviation of a unit Gaussian clipped at CLIP.
-CLIPPED_WIDTH = 0.98658
-MAD_TO_SIGMA = 1.4826
-
-
-def robust_sigma(values: NDArray[np.floating]) -> float:
-    return MAD_TO_SIGMA * float(np.median(np.abs(values - np.median(values))))
 
 
 def _between(position: Vector, size: int, cells: int) -> tuple[NDArray[np.intp], NDArray[np.intp], Vector]:
@@ -32,6 +27,13 @@ def _between(position: Vector, size: int, cells: int) -> tuple[NDArray[np.intp],
 class Mesh:
     values: Image  # equal cells that tile the image
     shape: tuple[int, int]
+
+    @classmethod
+    def from_function(cls, function: Callable[[Vector, Vector], Any], cells: tuple[int, ...], shape: Any) -> Mesh:
+        """The map that has `function(x, y)` at the centre of each cell."""
+        centres = ((np.arange(count) + 0.5) * size / count - 0.5 for count, size in zip(cells, shape, strict=True))
+        y, x = np.meshgrid(*centres, indexing="ij")
+        return cls(function(x.ravel(), y.ravel()).reshape(cells), shape)
 
     def at(self, x: ArrayLike, y: ArrayLike) -> Vector:
         x0, x1, u = _between(np.asarray(x, float), self.shape[1], self.values.shape[1])
@@ -70,38 +72,6 @@ def mesh_row(rows: Image, y: int, height: int, out: Image) -> None:
     below, above, weight = rows[low], rows[min(low + 1, cells - 1)], np.float32(place - low)
     for x in range(out.size):
         out[x] = below[x] + (above[x] - below[x]) * weight
-
-
-@jit
-def clipped_moments(values: Image, passes: int) -> tuple[float, float]:
-    """The mean and standard deviation of the Gaussian core of the values. NaN is passed over."""
-    sample = np.empty(64, np.float32)
-    count = 0
-    for index in range(0, values.size, values.size // 63 | 1):
-        if values[index] == values[index] and count < 64:
-            place = count
-            while place > 0 and sample[place - 1] > values[index]:
-                sample[place] = sample[place - 1]
-                place -= 1
-            sample[place] = values[index]
-            count += 1
-    if count < 8:
-        return np.nan, np.nan
-    mean = sample[count // 2]
-    sigma = np.float32(max(sample[3 * count // 4] - sample[count // 4], 0.1 * (sample[count - 3] - sample[2])) / 1.2)
-    for _ in range(passes):
-        limit = np.float32(CLIP) * sigma
-        kept = total = squares = np.float32(0)
-        for index in range(values.size):
-            offset = values[index] - mean
-            inside = abs(offset) <= limit
-            offset = offset if inside else np.float32(0)
-            kept += np.float32(1) if inside else np.float32(0)
-            total += offset
-            squares += offset * offset
-        mean += total / kept
-        sigma = np.float32(np.sqrt(np.maximum(squares / kept - (total / kept) ** 2, 0.0)) / CLIPPED_WIDTH)
-    return float(mean), float(sigma)
 
 
 @jit

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from skydiff.imaging.columns import Columns
 from skydiff.imaging.difference import Difference
 from skydiff.imaging.exposure import Image, Mask, Vector
 from skydiff.imaging.flags import UNUSABLE, Flag
-from skydiff.imaging.mesh import clipped_moments
 from skydiff.imaging.psf import Psf
+from skydiff.imaging.robust import clipped_moments
 from skydiff.imaging.stamps import LANCZOS, copy_block, radii, resample
 from skydiff.jit import jit
 
@@ -22,11 +23,9 @@ PSF_ERROR = 0.04
 
 
 @dataclass(frozen=True, eq=False)
-class Fits:
+class Fits(Columns):
     """One value for each source. Where no usable pixel lies under the PSF, the flux and its error are NaN."""
 
-    x: Vector
-    y: Vector
     flux: Vector
     flux_err: Vector
     sky_err: Vector  # the error if every pixel had the least variance found under the PSF
@@ -96,8 +95,8 @@ def _fit_sources(
     """`out` has a row for each source with the columns of `Fits`; x and y are given."""
     half, side = terms.shape[1] // 2, 2 * reach + 3  # a rim of one pixel gives the model's slopes
     psf, bits = np.empty(terms.shape[1:], np.float32), np.empty((side, side), np.uint16)
-    planes = np.ones((4, side, side), np.float32)
-    model, values, good, noise = planes[0], planes[1], planes[2], planes[3]
+    model, values = np.empty((side, side), np.float32), np.empty((side, side), np.float32)
+    good, noise = np.empty((side, side), np.float32), np.empty((side, side), np.float32)
     ring_values, ring_bits = np.empty(ring.shape, np.float32), np.empty(ring.shape, np.uint16)
     # A plain difference understates a narrow PSF's slope, so each step is damped to match.
     damping, stride, leash = 1 / (1 + 1.5 / fwhm**2), 0.3 * fwhm, 0.5 + 0.5 * fwhm
@@ -114,8 +113,7 @@ def _fit_sources(
             sky = _local_sky(ring_values.reshape(-1), ring_bits.reshape(-1), ring.reshape(-1))
         copy_block(data, column - reach - 1, row - reach - 1, values, np.float32(0))
         copy_block(mask, column - reach - 1, row - reach - 1, bits, _NO_DATA)
-        if variance.size:
-            copy_block(variance, column - reach - 1, row - reach - 1, noise, np.float32(1))
+        copy_block(variance, column - reach - 1, row - reach - 1, noise, np.float32(1))
         for j in range(side):
             for i in range(side):
                 usable = min(i, j) > 0 and max(i, j) < side - 1 and not bits[j, i] & unusable

@@ -22,9 +22,9 @@ def _draw_cores(
     data: Image, mask: Mask, terms: Image, weights: Image, table: Image, stars: Vector, level: float
 ) -> None:
     half = terms.shape[1] // 2
-    psf, model = np.empty_like(terms[0]), np.empty_like(terms[0])
+    psf, model = np.empty(terms.shape[1:], np.float32), np.empty(terms.shape[1:], np.float32)
     for n in range(len(stars)):
-        x, y, flux = stars[n]
+        x, y, flux = stars[n, 0], stars[n, 1], stars[n, 2]
         column, row = int(x + 0.5), int(y + 0.5)
         local_stamp(terms, weights[n], psf)
         resample(psf, column - x, row - y, table, model)
@@ -62,6 +62,6 @@ def restore_saturated(measured: Measured, psf: Psf) -> None:
         return
     x, y = m.halos[:, :2].T
     fits = fit_sources(m.data, None, m.mask, psf, x, y, recentre=True, local_sky=False, radius_fwhm=3.2)
-    stars = np.column_stack([fits.x, fits.y, fits.flux])[fits.flux > 0]
+    stars = np.column_stack([fits.xy, fits.flux])[fits.flux > 0]
     level = 0.8 * (m.saturation - m.sky_level)
     _draw_cores(m.data, m.mask, psf.terms, psf.weights(*stars[:, :2].T), LANCZOS, stars, level)

@@ -1,11 +1,11 @@
 """The sources of one image, and which of them are stars."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from skydiff.imaging.columns import Columns
 from skydiff.imaging.defects import Indices
 from skydiff.imaging.exposure import Image, Mask, Vector
 from skydiff.imaging.flags import FULL_WELL, Flag
@@ -20,27 +20,15 @@ _NO_DATA = np.uint16(Flag.NO_DATA)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Sources:
+class Sources(Columns):
     """Columns, brightest first. Shapes and fluxes are those of a matched Gaussian, which misses a PSF's wings."""
 
-    x: Vector
-    y: Vector
     flux: Vector
     snr: Vector
     fwhm: Vector
     elongation: Vector
     saturated: NDArray[np.bool_]
     is_star: NDArray[np.bool_]
-
-    def __len__(self) -> int:
-        return len(self.x)
-
-    def __getitem__(self, rows: Any) -> Sources:
-        return Sources(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
-
-    @property
-    def xy(self) -> Vector:
-        return np.column_stack([self.x, self.y])
 
 
 @jit
@@ -132,7 +120,9 @@ def _adaptive_moments(data: Image, mask: Mask, peaks: Indices, start_sigma: floa
                     if inside and (i - x) ** 2 + (j - y) ** 2 < (0.7 * sigma + 0.8) ** 2:
                         claimed[j // 2, i // 2] = True
             stretch = min(2 * np.hypot(xx - yy, 2 * xy) / (xx + yy), 0.95)
-            found[place] = x, y, 2 * total, sigma, np.sqrt((1 + stretch) / (1 - stretch)), float(bits)
+            out = found[place]
+            out[0], out[1], out[2], out[3] = x, y, 2 * total, sigma
+            out[4], out[5] = np.sqrt((1 + stretch) / (1 - stretch)), float(bits)
     return found
 
 

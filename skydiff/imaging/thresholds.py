@@ -6,8 +6,8 @@ import numpy as np
 
 from skydiff.imaging.difference import Difference
 from skydiff.imaging.exposure import Image, Vector
-from skydiff.imaging.mesh import robust_sigma
 from skydiff.imaging.psf import Psf
+from skydiff.imaging.robust import robust_sigma
 from skydiff.imaging.stamps import cut, node_grid
 
 # The positive noise peaks allowed in a million pixels: on empty sky, and on galaxies and stars. These cover little

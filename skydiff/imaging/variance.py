@@ -6,8 +6,9 @@ import numpy as np
 
 from skydiff.imaging.exposure import Image, Mask, Vector
 from skydiff.imaging.flags import FULL_WELL, MISSING
-from skydiff.imaging.mesh import Mesh, clipped_moments, measure_mesh, mesh_row
+from skydiff.imaging.mesh import Mesh, measure_mesh, mesh_row
 from skydiff.imaging.parallel import over_rows
+from skydiff.imaging.robust import clipped_moments
 from skydiff.imaging.stamps import cut
 from skydiff.jit import jit
 
@@ -147,11 +148,7 @@ def level_difference(
     typical = max(noise.median, 1e-3 * sources[1].noise)
     level = _steady(noise, cell).values.astype(float)
     if science_noise is not None:
-        y, x = np.meshgrid(
-            *((np.arange(n) + 0.5) * size / n - 0.5 for n, size in zip(level.shape, data.shape, strict=True)),
-            indexing="ij",
-        )
-        steady = typical * science_noise.at(x, y) / science_noise.median
+        steady = typical * Mesh.from_function(science_noise.at, level.shape, data.shape).values / science_noise.median
         # Up to a tenth may be the resampling's; more is a true change in depth.
         level = level * np.clip(steady / np.maximum(level, 0.5 * typical), 0.9, 1.1) ** sources[0].share
     power = Mesh((level**2).astype(np.float32), noise.shape).rows()

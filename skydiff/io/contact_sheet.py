@@ -3,13 +3,15 @@
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
+import PIL.Image
+from PIL import ImageDraw
 
 from skydiff.imaging.exposure import Image
-from skydiff.imaging.mesh import robust_sigma
+from skydiff.imaging.robust import robust_sigma
 from skydiff.io.atomic import atomic_path
 
 MAX_CANDIDATES, PER_ROW = 24, 3
+PLANE_PX, GAP_PX, TEXT_PX = 124, 4, 30
 
 
 def stretch(triplet: Image) -> Image:
@@ -26,20 +28,19 @@ def stretch(triplet: Image) -> Image:
 
 
 def write_contact_sheet(path: Path, cutouts: Image, captions: list[str], title: str) -> None:
+    width, height = 3 * PLANE_PX + 7 * GAP_PX, PLANE_PX + TEXT_PX + GAP_PX
     rows = max(1, -(-len(cutouts) // PER_ROW))
-    height = 1.65 * rows + 0.55
-    figure = Figure(figsize=(4 * PER_ROW, height))
-    figure.text(0.5, 1 - 0.15 / height, title, ha="center", va="top", parse_math=False)
+    sheet = PIL.Image.new("L", (PER_ROW * width, rows * height + 2 * TEXT_PX), "white")
+    pen = ImageDraw.Draw(sheet)
+    pen.text((sheet.width // 2, TEXT_PX), " ".join(title.split()), "black", anchor="ms", font_size=16)
     if not len(cutouts):
-        figure.text(0.5, 0.4, "No candidates", ha="center")
+        pen.text((sheet.width // 2, height), "No candidates", "black", anchor="ms", font_size=16)
     for n, (triplet, caption) in enumerate(zip(cutouts, captions, strict=True)):
-        row, column = divmod(n, PER_ROW)
-        axes = figure.add_axes(
-            ((column + 0.02) / PER_ROW, (1.65 * (rows - 1 - row) + 0.05) / height, 0.96 / PER_ROW, 1.3 / height)
-        )
-        strip = np.hstack([np.pad(plane, ((0, 0), (0, 1)), constant_values=np.nan) for plane in stretch(triplet)])
-        axes.imshow(strip, origin="lower", cmap="gray", vmin=0, vmax=1, interpolation="nearest")
-        axes.set_title(caption, fontsize=8, pad=3, parse_math=False)
-        axes.set_axis_off()
+        left, top = n % PER_ROW * width, n // PER_ROW * height + 5 * TEXT_PX // 2
+        pen.text((left + width // 2, top - GAP_PX), caption, "black", anchor="md", font_size=12)
+        for place, plane in enumerate(np.nan_to_num(stretch(triplet), nan=1)):
+            picture = PIL.Image.fromarray(np.rint(255 * plane[::-1]).astype(np.uint8))
+            picture = picture.resize((PLANE_PX, PLANE_PX), PIL.Image.Resampling.NEAREST)
+            sheet.paste(picture, (left + 2 * GAP_PX + place * (PLANE_PX + GAP_PX), top))
     with atomic_path(path) as partial:
-        figure.savefig(partial, format="png", dpi=100)
+        sheet.save(partial, format="png", compress_level=3)

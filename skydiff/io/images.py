@@ -7,17 +7,19 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from astropy.io import fits
-from astropy.wcs import WCS
 
 from skydiff.astrometry.wcs import is_wcs_card, wcs_header
 from skydiff.errors import InputError
-from skydiff.imaging.exposure import GAIN_CARDS, SATURATION_CARDS, ZERO_POINT_CARDS, Exposure, Image, Mask, with_cards
+from skydiff.imaging.exposure import COUNT_CARDS, Exposure, Image, Mask, with_cards
 from skydiff.imaging.flags import Flag
 from skydiff.io.atomic import atomic_path
+
+if TYPE_CHECKING:
+    from astropy.wcs import WCS
 
 MAX_PIXELS = 2**30
 BLOCK = 2880
@@ -56,13 +58,24 @@ def stem(path: str | Path) -> str:
     return name if extension is None else f"{name}.{re.sub(r'\W', '_', extension)}"
 
 
+def _lacks_only_padding(path: Path) -> bool:
+    """Some cameras end a file at its last pixel, without filling the last block."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if size % BLOCK == 0 or not file.peek().startswith(b"SIMPLE"):
+            return False
+        with fits.open(file, disable_image_compression=True, lazy_load_hdus=False) as hdus:
+            return 0 <= size - hdus[-1].fileinfo()["datLoc"] - hdus[-1].size < -hdus[-1].size % BLOCK
+
+
 @contextmanager
 def open_fits(path: Path) -> Iterator[fits.HDUList]:
     """Open a FITS file. What goes wrong while it is read, in the block too, becomes an InputError that names it."""
     try:
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            warnings.filterwarnings("error", message=".*truncated.*|.*Error validating header.*")
+            if not _lacks_only_padding(path):
+                warnings.filterwarnings("error", message=".*truncated.*|.*Error validating header.*")
             with fits.open(file) as hdus:
                 yield hdus
     except (Warning, EOFError) as error:
@@ -93,6 +106,8 @@ def read_wcs(header: fits.Header, hdus: fits.HDUList | None = None) -> WCS | Non
     """The header's celestial WCS, or None if it has none that works."""
     if not ("CTYPE1" in header or "PLTRAH" in header):
         return None
+    from astropy.wcs import WCS
+
     header = header.copy()
     try:
         # wcslib passes over a quoted number, and takes a missing position or scale for zero or one.
@@ -170,14 +185,16 @@ def _mask_and_variance(hdus: fits.HDUList, image: Any) -> tuple[Mask | None, Ima
     return mask, variance
 
 
-def read_exposure(path: str | Path) -> Exposure:
+def read_exposure(path: str | Path, *, with_wcs: bool = True) -> Exposure:
     """The one image of a FITS file, with the mask and the variance or weights stored beside it."""
     file, extension = split_extension(path)
     with open_fits(file) as hdus:
         image = choose_image(file, hdus, extension)
         cards = header_cards(*([] if image is hdus[0] else [hdus[0].header]), image.header)
         mask, variance = _mask_and_variance(hdus, image)
-        wcs = read_wcs(image.header, hdus) or (None if image is hdus[0] else read_wcs(hdus[0].header))
+        wcs = None
+        if with_wcs:
+            wcs = read_wcs(image.header, hdus) or (None if image is hdus[0] else read_wcs(hdus[0].header))
         return with_cards(native_pixels(image), cards, mask=mask, variance=variance, wcs=wcs, name=str(path))
 
 
@@ -237,9 +254,8 @@ def mask_header() -> fits.Header:
 
 def write_exposure(path: Path, exposure: Exposure, extra_hdus: Iterable[Any] = ()) -> None:
     """Write the image in the primary HDU, then its MASK, VARIANCE and any other HDUs."""
-    stale = {*ZERO_POINT_CARDS, *SATURATION_CARDS, *GAIN_CARDS}
     known = {"MAGZP": exposure.zero_point, "SATURATE": exposure.saturation, "GAIN": exposure.gain}
-    cards = {key: value for key, value in exposure.cards.items() if key not in stale} | known
+    cards = {key: value for key, value in exposure.cards.items() if key not in COUNT_CARDS} | known
     with atomic_path(path) as partial:
         with partial.open("wb") as file:
             write_hdu(file, "PRIMARY", exposure.data, make_header(cards, exposure.wcs))

@@ -10,7 +10,7 @@ import numpy as np
 from skydiff import __version__
 from skydiff.errors import InputError
 from skydiff.imaging.difference import Difference
-from skydiff.imaging.exposure import GAIN_CARDS, SATURATION_CARDS, ZERO_POINT_CARDS
+from skydiff.imaging.exposure import COUNT_CARDS
 from skydiff.imaging.psf import Psf
 from skydiff.imaging.stamps import VaryingStamp
 from skydiff.imaging.warp import Mapping
@@ -28,7 +28,7 @@ _SCALARS = {
     "ERRSCALE": "error_scale", "CONVSCI": "kernel_on_science", "RESFRAC": "residual_fraction",
 }  # fmt: skip
 # These describe the science image's counts, which a difference no longer has.
-_STALE = {*ZERO_POINT_CARDS, *SATURATION_CARDS, *GAIN_CARDS, "BUNIT"}
+_STALE = COUNT_CARDS | {"BUNIT"}
 _UNITS = {"x": "pix", "y": "pix", "ra": "deg", "dec": "deg", "mag": "mag"}
 
 

@@ -19,12 +19,12 @@ from skydiff.cameras.pointing import find_pointing, find_scale
 from skydiff.cameras.profile import Profile
 from skydiff.cameras.times import find_time, to_mjd
 from skydiff.errors import InputError
+from skydiff.imaging.exposure import ZERO_POINT_CARDS
 from skydiff.imaging.measure import measure
 from skydiff.io.atomic import atomic_path, make_folder
 from skydiff.io.images import (
     MASK_NAMES,
     NOISE_POWERS,
-    ZERO_POINT_CARDS,
     choose_image,
     open_fits,
     read_exposure,

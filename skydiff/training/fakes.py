@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from skydiff.errors import SkydiffError
 from skydiff.imaging.exposure import Vector
-from skydiff.imaging.mesh import robust_sigma
+from skydiff.imaging.robust import robust_sigma
 from skydiff.realbogus import Model
 from skydiff.simulate.populations import counts, stream
 from skydiff.subtraction import Reference, Settings, Subtraction, subtract

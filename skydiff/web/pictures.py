@@ -14,7 +14,7 @@ from skydiff.alerts.photometry import Cutouts
 from skydiff.astrometry.sphere import deproject, project
 from skydiff.coordinates import format_position
 from skydiff.imaging.flags import MISSING, UNUSABLE
-from skydiff.imaging.mesh import robust_sigma
+from skydiff.imaging.robust import robust_sigma
 from skydiff.imaging.warp import world_to_pixel
 from skydiff.io.contact_sheet import stretch
 from skydiff.io.images import open_fits, read_wcs

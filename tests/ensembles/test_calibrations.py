@@ -14,7 +14,7 @@ from skydiff.cameras.raw import read_ccd
 from skydiff.errors import InputError
 from skydiff.imaging.exposure import Exposure
 from skydiff.imaging.flags import Flag
-from skydiff.imaging.mesh import robust_sigma
+from skydiff.imaging.robust import robust_sigma
 from skydiff.simulate import Camera, Sky, Visit, bias_frame, flat_frame, observe
 
 CAMERA = Camera(ccds=2, shape=(256, 192))

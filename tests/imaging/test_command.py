@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 from dataclasses import replace
 
@@ -109,6 +110,16 @@ def test_a_bad_image_is_named_and_does_not_stop_the_others(folder, cli, cause):
     assert "bad.fits" in line
     assert cause in line
     assert {path.name.partition(".")[0] for path in (folder / "out").iterdir()} == {"sci"}
+
+
+def test_a_file_that_ends_at_its_last_pixel_is_whole_and_one_a_byte_shorter_is_not(tmp_path):
+    pixels, path = np.arange(2500, dtype=np.float32).reshape(50, 50), tmp_path / "camera.fits"
+    fits.writeto(path, pixels)
+    os.truncate(path, 2880 + pixels.nbytes)
+    np.testing.assert_array_equal(read_exposure(path).data, pixels)
+    os.truncate(path, 2880 + pixels.nbytes - 1)
+    with pytest.raises(InputError, match="truncated"):
+        read_exposure(path)
 
 
 def test_truncated_gzip(folder):

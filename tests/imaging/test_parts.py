@@ -5,17 +5,39 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reproject import reproject_interp
-from scipy import ndimage
+from scipy import fft, ndimage
 
+from skydiff.imaging import fourier
 from skydiff.imaging.defects import label_touching
 from skydiff.imaging.measure import measure
 from skydiff.imaging.mesh import measure_mesh
 from skydiff.imaging.photometry import fit_sources
 from skydiff.imaging.psf import measure_psf
+from skydiff.imaging.robust import kth_least
 from skydiff.imaging.warp import Mapping, warp
 from tests.imaging.skies import small_pair
 
 seeds = st.integers(0, 2**32 - 1)
+
+
+@given(st.lists(st.integers(-5, 5) | st.floats(-9, 9), min_size=1, max_size=60), seeds)
+@settings(deadline=None)
+def test_kth_least_is_that_of_the_sorted_values(values, seed):
+    k = seed % len(values)
+    assert kth_least(np.array(values, float), k) == sorted(values)[k]
+
+
+@given(st.integers(7, 70), st.integers(7, 70), seeds)
+def test_transforms_convolve_in_single_precision(rows, columns, seed):
+    random = np.random.default_rng(seed)
+    image, stamp = random.random((rows, columns), np.float32), random.random((7, 7), np.float32)
+    size = (fourier.fast_length(rows + 3), fourier.fast_length(columns + 3))
+    assert size[0] == fft.next_fast_len(rows + 3, real=True)
+    response = fourier.transform(stamp, size)
+    np.testing.assert_allclose(fourier.centred_stamps(response, size, 3), stamp, atol=1e-5)
+    result = fourier.backward(fourier.forward(image, size) * response, size)[:rows, :columns]
+    assert result.dtype == np.float32
+    np.testing.assert_allclose(result, ndimage.convolve(image, stamp, mode="constant"), atol=1e-4)
 
 
 def blob(shape, x, y, sigma):
