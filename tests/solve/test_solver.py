@@ -78,6 +78,19 @@ def test_bright_stars_within_30_mas_and_10_mmag(scene):
     assert outcome["zero point mmag"] < 10
 
 
+@pytest.mark.parametrize(("stars_per_mpx", "fwhm_px", "beta"), [(6000, 6.0, 2.5), (3000, 9.0, 3.2), (3000, 8.0, 5.0)])
+def test_crowding_in_poor_seeing_leaves_the_zero_point_true(stars_per_mpx, fwhm_px, beta):
+    scene = make_scene(11, shape=(1024, 1024), stars_per_mpx=stars_per_mpx, fwhm_px=fwhm_px, beta=beta, reach_deg=0.25)
+    assert solve(scene).zero_point.mean == pytest.approx(scene.zero_point, abs=0.015)
+
+
+def test_a_catalogue_with_unstated_errors_keeps_its_bright_stars(scene):
+    noisy = replace(scene.stars, mag=scene.stars.mag + np.random.default_rng(0).normal(0, 0.1, len(scene.stars)))
+    zero = solve(scene, stars=noisy).zero_point
+    assert zero.stars >= solve(scene).zero_point.stars - 2
+    assert zero.mean == pytest.approx(scene.zero_point, abs=3 * zero.error)
+
+
 def test_the_limit_is_that_of_a_five_sigma_point_source(scene):
     area = scene.pair.psf.noise_area(512, 512, (1024, 1024))[0]
     expected = scene.zero_point - 2.5 * np.log10(5 * scene.pair.noise * np.sqrt(area))
