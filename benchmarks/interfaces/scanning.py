@@ -1,7 +1,4 @@
-"""`serve`, `explain` and `realbogus`, and scoring from Python. benchmarks/web.py times the pages themselves.
-
-The peer is scikit-learn, running a forest of the shipped one's size on features that are measured already.
-"""
+"""`serve`, `explain` and `realbogus`, and scoring from Python. benchmarks/web.py times the pages themselves."""
 
 from pathlib import Path
 
@@ -12,12 +9,6 @@ import numpy as np
 from skydiff.realbogus import load_model
 model, cutouts = load_model(), np.resize(np.load("../cutouts.npy"), ({count}, 3, 31, 31))
 model.score(cutouts[:1])"""
-FOREST = """
-from skydiff.realbogus.features import features
-from skydiff.realbogus.forest import grow
-rng = np.random.default_rng(0)
-rows, noise = features(cutouts), rng.normal(size=(6000, 48)).astype("f4")
-forest = grow(noise, rng.random(6000) < 0.5, np.ones(6000)).set_params(n_jobs=1)"""
 PAIR = """
 import skydiff
 from skydiff.training.fakes import measure_completeness
@@ -50,7 +41,6 @@ def steps(*, large):
     shape, candidates, visits = sizes(large)
     size, rows, count = "{1} x {0}".format(*shape), f"{candidates:,} candidates", 50_000 if large else 500
     skies, scoring, files = 40 if large else 8, SCORING.format(count=count), "../sci.fits --ref ../ref.fits"
-    trees = python("scikit-learn, the forest alone", scoring + FOREST, "forest.predict_proba(rows)")
     once = [
         command("serve --add-token night --site ../site", "with `--add-token`"),
         command("serve --revoke-token night --site ../site", timed=False),
@@ -64,7 +54,9 @@ def steps(*, large):
         shell("explain", explain, f"{visits} images of {size}"),
         command(f"realbogus fakes {files} --count {2000 if large else 200}", f"{size}, {2000 if large else 200} fakes"),
         command(f"realbogus evaluate {files}", size),
-        command(f"realbogus train --site ../site --skies {skies}", f"{skies} skies, a CCD of {size} and the marks"),
-        python("Model.score", scoring, "model.score(cutouts)", f"{count:,} cutouts", peers=[trees]),
+        command(
+            f"realbogus train --site ../site --ccds 1 --skies {skies}", f"{skies} skies, a CCD of {size} and the marks"
+        ),
+        python("Model.score", scoring, "model.score(cutouts)", f"{count:,} cutouts"),
         python("measure_completeness", PAIR, "measure_completeness(science, reference, subtraction=plain)", size),
     ]
