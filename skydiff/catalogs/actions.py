@@ -20,8 +20,8 @@ from skydiff.console import print_json, print_table
 from skydiff.coordinates import parse_position
 from skydiff.errors import InputError
 from skydiff.io.tables import find_column, numbers, open_table
-from skydiff.io.tables_arrow import plain_rows
-from skydiff.io.tables_sky import read_sky_table
+from skydiff.io.tables.arrow import plain_rows
+from skydiff.io.tables.sky import read_sky_table
 from skydiff.site import Site
 
 MAX_FIELD_RADIUS_DEG = 30

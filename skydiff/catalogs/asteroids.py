@@ -13,7 +13,7 @@ from skydiff.catalogs.orbits import OrbitFiles
 from skydiff.catalogs.planets import Observer, observer_offsets, terrestrial_time
 from skydiff.catalogs.settings import ContextSettings
 from skydiff.errors import InputError
-from skydiff.io.tables_arrow import to_arrow, to_numpy
+from skydiff.io.tables.arrow import to_arrow, to_numpy
 from skydiff.site import Site
 
 # The years 1900 to 2100, for which ERFA gives the Earth's place.

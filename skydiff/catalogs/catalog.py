@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from skydiff.catalogs import geometry, zones
 from skydiff.catalogs.geometry import Floats, Indices
 from skydiff.errors import InputError, SkydiffError
-from skydiff.io.tables_arrow import empty_table, to_arrow, to_numpy
+from skydiff.io.tables.arrow import empty_table, to_arrow, to_numpy
 from skydiff.site import suggestion
 
 SEPARATION = "separation_arcsec"

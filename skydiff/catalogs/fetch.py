@@ -21,8 +21,8 @@ from skydiff.console import progress
 from skydiff.errors import InputError, SkydiffError
 from skydiff.io.atomic import atomic_path, make_folder
 from skydiff.io.tables import read_table
-from skydiff.io.tables_arrow import to_arrow
-from skydiff.io.tables_sky import find_coordinates
+from skydiff.io.tables.arrow import to_arrow
+from skydiff.io.tables.sky import find_coordinates
 
 RETRY_PAUSES_S = (2.0, 15.0)
 SMALLEST_TILE_DEG = 1 / 256

@@ -21,8 +21,8 @@ from skydiff.catalogs.zones import IS_MARGIN, ZONE_DEG, ZONE_KEY, Kind
 from skydiff.errors import InputError
 from skydiff.io.atomic import make_folder
 from skydiff.io.tables import TableFile, open_table
-from skydiff.io.tables_arrow import to_arrow, to_numpy
-from skydiff.io.tables_sky import Coordinates
+from skydiff.io.tables.arrow import to_arrow, to_numpy
+from skydiff.io.tables.sky import Coordinates
 
 _HIDDEN = (ZONE_KEY, IS_MARGIN)
 _SELECTS = {"select", "selectExpr"}

@@ -11,7 +11,7 @@ from skydiff.catalogs.store import Store, check_name
 from skydiff.catalogs.zones import Kind
 from skydiff.errors import InputError
 from skydiff.io.tables import find_column, open_table, reading
-from skydiff.io.tables_sky import find_coordinates
+from skydiff.io.tables.sky import find_coordinates
 from skydiff.site import suggestion
 
 

@@ -12,7 +12,7 @@ from skydiff.catalogs.kernel import Pairs, SkyIndex
 from skydiff.catalogs.matching import group_runs
 from skydiff.catalogs.settings import CatalogRule
 from skydiff.io.tables import find_column, numbers
-from skydiff.io.tables_arrow import plain_rows, to_arrow
+from skydiff.io.tables.arrow import plain_rows, to_arrow
 
 POINT_RADIUS_ARCSEC = 2.0
 GALAXY_RADIUS_ARCSEC = 300.0

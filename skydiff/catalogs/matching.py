@@ -15,7 +15,7 @@ from skydiff.catalogs.catalog import SEPARATION, Catalog, positions
 from skydiff.catalogs.geometry import Indices
 from skydiff.catalogs.kernel import Pairs, SkyIndex
 from skydiff.catalogs.writer import Progress
-from skydiff.io.tables_arrow import describe, empty_table, take_rows, to_arrow, to_numpy
+from skydiff.io.tables.arrow import describe, empty_table, take_rows, to_arrow, to_numpy
 
 CHUNK_BYTES = 32 << 20
 MAX_THREADS = 4

@@ -16,7 +16,7 @@ from skydiff.catalogs.geometry import Floats
 from skydiff.catalogs.orbits import KINDS, OrbitFiles, elements_table, from_mean_anomaly, possible
 from skydiff.errors import InputError, SkydiffError
 from skydiff.io.tables import numbers, open_bytes, reading
-from skydiff.io.tables_arrow import to_arrow, to_numpy
+from skydiff.io.tables.arrow import to_arrow, to_numpy
 
 BLOCK_CHARACTERS = 32 << 20
 MAX_LINE_CHARACTERS = 10_000

@@ -18,7 +18,7 @@ from skydiff.catalogs.orbits import OrbitFiles
 from skydiff.catalogs.planets import planet_table
 from skydiff.catalogs.store import exclusive
 from skydiff.io.atomic import atomic_path
-from skydiff.io.tables_arrow import to_arrow, to_numpy
+from skydiff.io.tables.arrow import to_arrow, to_numpy
 
 VERSION = 2
 # The latest days are kept: as many as fit in these bytes, within these bounds.

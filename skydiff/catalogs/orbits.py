@@ -15,7 +15,7 @@ from skydiff.catalogs.planets import SUN_GM
 from skydiff.catalogs.store import Store
 from skydiff.errors import InputError, SkydiffError
 from skydiff.io.atomic import atomic_path, make_folder
-from skydiff.io.tables_arrow import to_arrow, to_numpy
+from skydiff.io.tables.arrow import to_arrow, to_numpy
 from skydiff.site import Site
 
 FORMAT = "1"

@@ -15,8 +15,8 @@ from skydiff.catalogs.settings import CatalogSettings
 from skydiff.catalogs.tiles import Tile
 from skydiff.catalogs.zones import Kind
 from skydiff.errors import InputError, SkydiffError
-from skydiff.io.tables_astropy import from_astropy
-from skydiff.io.tables_votable import decode_votable
+from skydiff.io.tables.astropy import from_astropy
+from skydiff.io.tables.votable import decode_votable
 from skydiff.site import suggestion
 
 ROW_LIMIT = 50_000

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from skydiff.catalogs import zones
-from skydiff.io.tables_arrow import to_arrow, to_numpy
+from skydiff.io.tables.arrow import to_arrow, to_numpy
 
 RUN_BYTES = 128 << 20
 PIECES_PER_RUN = 256

@@ -20,8 +20,8 @@ from skydiff.catalogs.settings import CatalogSettings
 from skydiff.catalogs.writer import Progress, write_generation
 from skydiff.errors import InputError, SkydiffError
 from skydiff.io.atomic import atomic_path, make_folder
-from skydiff.io.tables_arrow import to_arrow
-from skydiff.io.tables_sky import Coordinates, find_coordinates
+from skydiff.io.tables.arrow import to_arrow
+from skydiff.io.tables.sky import Coordinates, find_coordinates
 from skydiff.site import Site, suggestion
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}")

@@ -16,8 +16,8 @@ from skydiff.catalogs.sorting import ZoneSorter
 from skydiff.errors import InputError
 from skydiff.io.atomic import atomic_path
 from skydiff.io.tables import plain_name
-from skydiff.io.tables_arrow import describe, empty_table, is_text, to_arrow, to_numpy
-from skydiff.io.tables_sky import Coordinates
+from skydiff.io.tables.arrow import describe, empty_table, is_text, to_arrow, to_numpy
+from skydiff.io.tables.sky import Coordinates
 
 GROUP_ROWS = 16_384
 

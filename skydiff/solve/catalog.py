@@ -12,7 +12,7 @@ from skydiff.astrometry.stars import Cone, Stars
 from skydiff.catalogs.store import Store
 from skydiff.errors import InputError
 from skydiff.io.tables import find_column, numbers, open_table
-from skydiff.io.tables_sky import read_sky_table
+from skydiff.io.tables.sky import read_sky_table
 
 GAIA_DR3_EPOCH = 2016.0
 _BAND_FORMS = ("mag_{}", "{}mag", "{}MeanPSFMag", "psfMag_{}", "phot_{}_mean_mag")

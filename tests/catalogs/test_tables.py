@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from skydiff.errors import InputError
 from skydiff.io import tables
 from skydiff.io.tables import open_table, read_table
-from skydiff.io.tables_sky import read_sky_table
+from skydiff.io.tables.sky import read_sky_table
 
 BIG = 9007199254740993
 CLEAN = f"id,ra,dec,mag\n{BIG},187.5,-0.5,12.5\n2,15,45.25,13\n"

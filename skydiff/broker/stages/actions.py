@@ -92,7 +92,7 @@ def history(args: Namespace) -> None:
 def read_events(path: Path, source: str) -> list[ExternalAlert]:
     from skydiff.cameras.times import parse_time, to_mjd
     from skydiff.io.tables import find_column, numbers
-    from skydiff.io.tables_sky import read_sky_table
+    from skydiff.io.tables.sky import read_sky_table
 
     sky = read_sky_table(path)
     table = sky.table

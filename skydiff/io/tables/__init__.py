@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from skydiff.errors import InputError
-from skydiff.io.tables_arrow import blank, empty_table, is_number, to_numpy
+from skydiff.io.tables.arrow import blank, empty_table, is_number, to_numpy
 
 BATCH_BYTES = 16 << 20
 MAX_COLUMNS = 5000
@@ -67,17 +67,17 @@ def open_table(path: str | Path, *, names: Sequence[str] | None = None, table: s
         if start.startswith(b"PAR1"):
             opened = _open_parquet(path)
         elif start.startswith(b"SIMPLE  ="):
-            from skydiff.io.tables_astropy import open_fits
+            from skydiff.io.tables.astropy import open_fits
 
             opened = open_fits(path, table)
         elif re.match(rb"(\xef\xbb\xbf)?\s*<(\?xml|!|(\w+:)?VOTABLE)", start):
-            from skydiff.io.tables_votable import open_votable
+            from skydiff.io.tables.votable import open_votable
 
             opened = open_votable(path, table)
         elif start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise InputError("a workbook or zip archive; save the table as CSV")
         else:
-            from skydiff.io.tables_text import open_text
+            from skydiff.io.tables.text import open_text
 
             opened = open_text(path, names)
 
@@ -106,7 +106,7 @@ def _open_parquet(path: Path) -> TableFile:
     schema = pa.schema(map(_plain_field, stored))
     masks = {}
     if described := (stored.metadata or {}).get(b"table_meta_yaml"):
-        from skydiff.io.tables_astropy import described_columns
+        from skydiff.io.tables.astropy import described_columns
 
         facts = {field.name: field.metadata for field in described_columns(described.decode().splitlines())[0]}
         # astropy leaves arbitrary values in masked cells, and marks them in a column of their own.

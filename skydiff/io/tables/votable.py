@@ -15,8 +15,8 @@ from astropy.io import votable
 from skydiff.errors import InputError
 from skydiff.io import tables
 from skydiff.io.tables import TableFile, open_bytes
-from skydiff.io.tables_arrow import describe
-from skydiff.io.tables_astropy import choose_table, from_astropy, from_batches, lenient
+from skydiff.io.tables.arrow import describe
+from skydiff.io.tables.astropy import choose_table, from_astropy, from_batches, lenient
 
 _ROWS_START = re.compile(rb"<(?:\w+:)?(TABLEDATA|STREAM)\b[^>]*(?<!/)>")
 _ROWS_END = re.compile(rb"</(?:\w+:)?(?:TABLEDATA|STREAM)\s*>")

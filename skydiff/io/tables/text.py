@@ -15,8 +15,8 @@ from pyarrow import csv
 from skydiff.errors import InputError
 from skydiff.io import tables
 from skydiff.io.tables import TableFile, open_bytes
-from skydiff.io.tables_arrow import Column, blank, is_text, to_arrow, to_numpy
-from skydiff.io.tables_layout import MISSING, NOT_A_ROW, Layout, ecsv_layout, find_layout
+from skydiff.io.tables.arrow import Column, blank, is_text, to_arrow, to_numpy
+from skydiff.io.tables.layout import MISSING, NOT_A_ROW, Layout, ecsv_layout, find_layout
 
 HEAD_CHARACTERS = 4 << 20
 MAX_LINE_CHARACTERS = 1 << 20

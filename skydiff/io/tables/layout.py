@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from skydiff.errors import InputError
 from skydiff.io.tables import DECIMAL, MAX_COLUMNS, plain_name, split_unit
-from skydiff.io.tables_arrow import describe
+from skydiff.io.tables.arrow import describe
 
 MISSING = r"(?i:|nan|null|none|n/a|#n/a|na|<na>|\\n|-|--|---)"
 # A comment, a blank line, a row of empty cells or a rule. Both Python and Arrow read this pattern.
@@ -141,7 +141,7 @@ def find_layout(lines: Sequence[str], names: Sequence[str] | None) -> Layout:
 
 
 def ecsv_layout(lines: Sequence[str]) -> Layout:
-    from skydiff.io.tables_astropy import described_columns
+    from skydiff.io.tables.astropy import described_columns
 
     end = next((number for number, line in enumerate(lines) if line.strip() and line[0] != "#"), None)
     if end is None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from skydiff.errors import InputError
 from skydiff.io.tables import find_column, numbers, open_table, plain_name, reading, split_unit
-from skydiff.io.tables_arrow import fact, is_text, to_arrow, to_numpy
+from skydiff.io.tables.arrow import fact, is_text, to_arrow, to_numpy
 
 type Degrees = NDArray[np.float64]
 

@@ -17,8 +17,8 @@ from astropy.table.meta import YamlParseError, get_header_from_yaml
 from skydiff.errors import InputError
 from skydiff.io import tables
 from skydiff.io.tables import TableFile, open_bytes
-from skydiff.io.tables_arrow import blank, describe, to_arrow, to_numpy
-from skydiff.io.tables_sky import has_coordinates
+from skydiff.io.tables.arrow import blank, describe, to_arrow, to_numpy
+from skydiff.io.tables.sky import has_coordinates
 
 
 @contextmanager
