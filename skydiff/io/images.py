@@ -82,7 +82,7 @@ def open_fits(path: Path) -> Iterator[fits.HDUList]:
         raise InputError(f"{path}: the file is truncated") from error
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or 'not a FITS file, or one cut short in its header'}") from error
-    except (TypeError, ValueError, KeyError, RuntimeError, fits.VerifyError, zlib.error) as error:
+    except (TypeError, ValueError, KeyError, AttributeError, RuntimeError, fits.VerifyError, zlib.error) as error:
         raise InputError(f"{path}: the FITS file is truncated or damaged ({error})") from error
 
 

@@ -9,7 +9,7 @@ from skydiff.cli import add_json_option, add_site_option
 from skydiff.errors import InputError
 
 if TYPE_CHECKING:
-    from skydiff.objects.lightcurve import Point
+    from skydiff.objects.point import Point
 
 _DIGITS = {
     "mjd": ".5f",

@@ -6,7 +6,7 @@ from typing import IO
 
 from matplotlib.figure import Figure
 
-from skydiff.objects.lightcurve import LIMIT_SIGMA, Point
+from skydiff.objects.point import AB_MICROJANSKY, LIMIT_SIGMA, Point
 
 COLOURS = {
     "u": "#7b3294",
@@ -17,7 +17,6 @@ COLOURS = {
     "i": "#e69f00",
     "z": "#555555",
 }
-AB_MICROJANSKY = 23.9
 
 
 def plot_lightcurve(points: Sequence[Point], file: Path | IO[bytes], *, title: str = "", format: str = "png") -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from skydiff.io.atomic import atomic_path
-from skydiff.objects.lightcurve import COLUMNS, Point
+from skydiff.objects.point import COLUMNS, Point
 
 _TYPES = {"filter": str, "detected": bool, "flags": int, "is_good": bool, "reference": str, "source": str}
 

@@ -13,7 +13,8 @@ import psycopg
 
 from skydiff.alerts.photometry import MJD_ZERO, NJY_ZERO_POINT, band_of, flux_njy, programid_of
 from skydiff.broker.alert import Alert
-from skydiff.objects.lightcurve import COLUMNS, Point, site_lightcurve
+from skydiff.objects.lightcurve import site_lightcurve
+from skydiff.objects.point import COLUMNS, Point
 from skydiff.objects.table import write_lightcurve
 from skydiff.site import Site
 from skydiff.web.formats import inert

@@ -9,8 +9,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from skydiff.astrometry.sphere import mean_position, project_rows
-from skydiff.objects.lightcurve import Point
-from skydiff.objects.plot import AB_MICROJANSKY
+from skydiff.objects.point import AB_MICROJANSKY, Point
 from skydiff.web.curves import absolute
 from skydiff.web.formats import number, utc
 

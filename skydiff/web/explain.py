@@ -10,7 +10,8 @@ from skydiff import db
 from skydiff.errors import InputError
 from skydiff.imaging.candidates import VETOES
 from skydiff.imaging.flags import UNUSABLE, Flag, flag_names
-from skydiff.objects.lightcurve import Point, forced_point
+from skydiff.objects.lightcurve import forced_point
+from skydiff.objects.point import Point
 from skydiff.site import Site
 from skydiff.web.places import KNOWN, NEARBY, covering
 

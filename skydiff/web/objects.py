@@ -6,7 +6,7 @@ from typing import Any
 import psycopg
 
 from skydiff import db
-from skydiff.objects.lightcurve import Point
+from skydiff.objects.point import Point
 from skydiff.site import Site
 from skydiff.web import broker
 from skydiff.web.candidates import cards_where

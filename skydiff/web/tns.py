@@ -6,7 +6,7 @@ from typing import Any
 
 from skydiff.coordinates import format_position
 from skydiff.errors import InputError
-from skydiff.objects.lightcurve import LIMIT_SIGMA, Point
+from skydiff.objects.point import LIMIT_SIGMA, Point
 from skydiff.web.formats import utc
 from skydiff.web.objects import Object
 from skydiff.web.places import KNOWN

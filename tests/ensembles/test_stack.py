@@ -8,7 +8,7 @@ from astropy.table import Table
 from skydiff.astrometry.wcs import fit_wcs
 from skydiff.imaging.photometry import forced_photometry
 from skydiff.imaging.stack import stack
-from skydiff.io.products import read_difference
+from skydiff.io.products import read_difference, write_difference
 from skydiff.objects.lightcurve import forced_point
 from skydiff.subtraction import Reference, subtract
 
@@ -82,8 +82,6 @@ def test_a_stack_widens_to_the_sky_that_the_later_differences_share(heavens):
 
 
 def test_light_curves_of_bright_constant_stars_show_no_change(heavens, tmp_path):
-    from skydiff.io.products import write_difference
-
     sky, pulls = heavens(6), []
     sky.flux[:25] = 5e6
     for part in differences(sky, sky.dithered(2, fwhm=[3.4, 2.9]), noise=5):
@@ -96,8 +94,6 @@ def test_light_curves_of_bright_constant_stars_show_no_change(heavens, tmp_path)
 @pytest.fixture(scope="module")
 def night(heavens, tmp_path_factory):
     """Four difference files with a source too faint for each, an asteroid in one, and a nova in the last two."""
-    from skydiff.io.products import write_difference
-
     sky, folder = heavens(4), tmp_path_factory.mktemp("night")
     faint, asteroid, nova = sky.empty_places(40, 16)[[8, 14, 20]]
     extra = [[(*faint, 410)], [(*faint, 410), (*asteroid, 6000)], *[[(*faint, 410), (*nova, 3000)]] * 2]
@@ -130,8 +126,6 @@ def test_the_command_finds_what_no_single_image_shows(cli, night, tmp_path):
 
 
 def test_stack_names_bad_input(cli, night, heavens, saved, tmp_path):
-    from skydiff.io.products import write_difference
-
     first, second = night[0][:2]
     part = read_difference(second)
     green, foreign, cut = (tmp_path / f"{name}.diff.fits" for name in ("green", "foreign", "cut"))

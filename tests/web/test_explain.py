@@ -6,7 +6,7 @@ import pytest
 
 from skydiff.imaging.flags import Flag
 from skydiff.io.products import read_difference, write_difference
-from skydiff.objects.lightcurve import Point
+from skydiff.objects.point import Point
 from skydiff.web.explain import explain
 from tests.operations import made as frames
 from tests.web import made

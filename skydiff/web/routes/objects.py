@@ -8,8 +8,8 @@ from fastapi import APIRouter, Depends, Query, Response
 
 from skydiff import db
 from skydiff.errors import InputError
-from skydiff.objects.lightcurve import Point
 from skydiff.objects.plot import plot_lightcurve
+from skydiff.objects.point import Point
 from skydiff.web import curves, objects, pictures, tns
 from skydiff.web.places import covering
 from skydiff.web.rendering import TEMPLATES, render
