@@ -6,11 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skydiff.astrometry.neighbours import Indices, Points, as_points, k_nearest, nearest, pair_up
+from skydiff.astrometry.neighbours import Indices, Points, as_points, k_nearest, pair_up
 from skydiff.astrometry.polynomial import Polynomial, fit_polynomial, fit_similarity
 from skydiff.astrometry.triangles import guesses
-
-__all__ = ["Match", "log_chance", "match_patterns", "nearest", "pair_up"]
 
 UNKNOWN_SCALE = (0.24, 4.2)
 DEPTHS = (12, 48, 192, 384)  # the stars of a that each round uses
@@ -45,9 +43,12 @@ def match_patterns(
     if min(len(a), len(b)) < MIN_STARS:
         return None
     low, high = scale_range or UNKNOWN_SCALE
-    # Where b covers more sky, more of its stars are needed to reach a's density.
-    wider = max(1.0, _area(b) / (_area(a) * low * high)) if high < 2 * low else 1.0
-    tried = None
+    # Where b covers more sky, more of its stars are needed to reach a's density. Rounding lets like tries share
+    # their triangles.
+    wider = max(1.0, np.round(2 * _area(b) / (_area(a) * low * high)) / 2) if high < 2 * low else 1.0
+    # Each way to lay two stars of a on two of b is one chance of a coincidence, if its scale is allowed.
+    log_share = math.log10(min(1.0, math.log(high / low) + 0.02))
+    needed, tried = math.log10(max_false_alarm) - log_share, None
     for depth in (depth for depth in DEPTHS if depth <= max_depth):
         counts = min(depth, len(a)), min(round(2 * depth * wider), MAX_DEPTH_B, len(b))
         if counts == tried:
@@ -60,13 +61,11 @@ def match_patterns(
             if not 0.98 * low <= transform.scale <= 1.02 * high:
                 continue
             radius = tolerance * transform.scale
-            # Each way to lay two stars of a on two of b is one chance of a coincidence, if its scale is allowed.
-            share = min(1.0, math.log(high / low) + 0.02)
-            alarm = log_chance(transform(deep_a), deep_b, radius, fitted=fitted, searched=True) + math.log10(share)
-            if alarm < math.log10(max_false_alarm):
+            chance = log_chance(transform(deep_a), deep_b, radius, fitted=fitted, searched=True, needed=needed)
+            if chance < needed:
                 in_a, in_b, _ = pair_up(transform(a), b, radius)
                 fit = fit_polynomial(a[in_a], b[in_b], max_degree=1)
-                return Match(fit.transform, in_a[fit.kept], in_b[fit.kept], fit.rms, alarm)
+                return Match(fit.transform, in_a[fit.kept], in_b[fit.kept], fit.rms, float(chance + log_share))
     return None
 
 
@@ -103,36 +102,42 @@ def _grow(
     return transform, fitted
 
 
-def log_chance(mapped_a: Points, b: Points, radius: float, *, fitted: int = 0, searched: bool = False) -> float:
+def log_chance(
+    mapped_a: Points, b: Points, radius: float, *, fitted: int = 0, searched: bool = False, needed: float = math.inf
+) -> float:
     """The log10 of the chance that unrelated lists, both brightest first, agree as well as these.
 
     The number of close pairs is compared with what b's local density gives, so that one star cluster laid on another
     proves nothing. The best of several depths and radii counts, less the freedom to choose it. `fitted` pairs are
-    not evidence, and `searched` allows for having tried every way to lay one list on the other.
+    not evidence, and `searched` allows for having tried every way to lay one list on the other. A result above
+    `needed` is not worked out, and may be too high.
     """
     low, high = b.min(axis=0) - radius, b.max(axis=0) + radius
     inside = np.flatnonzero(((mapped_a >= low) & (mapped_a <= high)).all(axis=1))
-    radii = radius * 0.6 ** np.arange(6)
-    best, choices, trials = math.inf, 0, []
-    for depth_b in _ladder(len(b)):
-        _, distance = k_nearest(mapped_a[inside], b[:depth_b], min(5, depth_b))
-        density = np.maximum(depth_b / np.prod(high - low), 3 / (np.pi * (distance[:, -1] ** 2 + radius**2)))
-        paired, _, error = pair_up(mapped_a[inside], b[:depth_b], radius)
-        for depth_a in _ladder(len(mapped_a)):
-            choices += 1
-            count = np.searchsorted(inside, depth_a)
-            expected = np.pi * radii**2 * density[:count].sum()
-            chosen = paired < count
-            close = error[chosen, None] <= radii
+    seen, radii, area = mapped_a[inside], radius * 0.6 ** np.arange(6), np.prod(high - low)
+    discs, depths_a, depths_b = np.pi * radii**2, _ladder(len(mapped_a)), _ladder(len(b))
+    log_choices, best, trials = math.log(len(depths_a) * len(depths_b)), math.inf, []
+    for depth_b in depths_b:
+        paired, _, error = pair_up(seen, b[:depth_b], radius)
+        close, density = error[:, None] <= radii, None
+        for depth_a, count in zip(depths_a, np.searchsorted(inside, depths_a).tolist(), strict=True):
+            within = close[: np.searchsorted(paired, count)]
             freedom = 2 * math.log(depth_a * depth_b) if searched else 0.0
-            for pairs, mean, within in zip(close.sum(axis=0), expected, close.T, strict=True):
-                if pairs - fitted >= 2:
-                    trials.append((pairs - fitted, mean, freedom, inside[paired[chosen][within]]))
+            for step, pairs in enumerate(within.sum(axis=0).tolist()):
+                # No density is taken as below the mean, so most trials fail without the cost of the local one.
+                least = _log_tail(pairs - fitted, discs[step] * count * depth_b / area)
+                if least + freedom + log_choices >= needed * math.log(10):
+                    continue
+                if density is None:
+                    reach = k_nearest(seen, b[:depth_b], min(5, depth_b))[1][:, -1]
+                    density = np.maximum(depth_b / area, 3 / (np.pi * (reach**2 + radius**2)))
+                rows = inside[paired[np.flatnonzero(within[:, step])]]
+                trials.append((pairs - fitted, discs[step] * density[:count].sum(), freedom, rows))
     for extra, mean, freedom, rows in sorted(trials, key=lambda trial: _log_tail(*trial[:2]) + trial[2]):
         if _log_tail(extra, mean) + freedom >= best:
             break
         best = min(best, _log_tail(extra - _repeats_in_line(mapped_a[rows], radius), mean) + freedom)
-    return (best + math.log(choices)) / math.log(10)
+    return (best + log_choices) / math.log(10)
 
 
 def _ladder(count: int) -> list[int]:

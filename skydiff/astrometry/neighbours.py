@@ -36,11 +36,27 @@ def _sweep(queries: Points, points: Points, starts: Indices, index: Indices, squ
                 squares[i, slot], index[i, slot] = square, j
 
 
+@jit_exact
+def _within_reach(queries: Points, points: Points, radius: float) -> Indices:
+    """The finite points within the radius of the queries' bounding box. Only they need sorting."""
+    left, right, bottom, top = np.inf, -np.inf, np.inf, -np.inf
+    for i in range(len(queries)):
+        x, y = queries[i, 0], queries[i, 1]
+        if abs(x) + abs(y) < np.inf:
+            left, right, bottom, top = min(left, x), max(right, x), min(bottom, y), max(top, y)
+    rows, count = np.empty(len(points), np.int64), 0
+    for j in range(len(points)):
+        if left - radius < points[j, 0] < right + radius and bottom - radius < points[j, 1] < top + radius:
+            rows[count] = j
+            count += 1
+    return rows[:count]
+
+
 def k_nearest(xy_a: ArrayLike, xy_b: ArrayLike, k: int, radius: float = np.inf) -> tuple[Indices, Points]:
     """For each point of a, its k nearest in b, as (N, k) indices and distances; -1 and inf where there are fewer."""
     a, b = as_points(xy_a), as_points(xy_b)
-    order = np.argsort(b[:, 0])
-    order = order[np.isfinite(b[order, 0])]
+    order = _within_reach(a, b, float(radius))
+    order = order[np.argsort(b[order, 0])]
     index = np.full((len(a), k), -1, np.int64)
     squares = np.full((len(a), k), float(radius) ** 2)
     b = b[order]

@@ -1,6 +1,7 @@
 """Guesses at the map between two star lists, from similar triangles of neighbouring stars."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +21,13 @@ class Triangles:
 
     corners: Indices  # (N, 3): the ends of the longest side, then the apex, which is nearer the first
     table: NDArray[np.float64]  # (N, 5): the apex along and across that side over its length, length, depth, density
-    probes: Indices  # (N, PROBES), -1 where there are fewer
+    probes: Indices  # (N, PROBES), -1 where there are fewer; no columns unless they were asked for
 
 
-def triangles(xy: Points, *, min_side: float) -> Triangles:
+@lru_cache(12)
+def _triangles(points: bytes, min_side: float, *, probed: bool) -> Triangles:
+    """Remembered, since a search lays one list on many others."""
+    xy = np.frombuffer(points).reshape(-1, 2)
     corners, probes, depths, densities = [], [], [], []
     depth = SHALLOWEST
     while True:
@@ -33,7 +37,8 @@ def triangles(xy: Points, *, min_side: float) -> Triangles:
         first, second = np.triu_indices(k, 1)
         anchors = np.repeat(np.arange(count), len(first))
         corners.append(np.column_stack([anchors, index[:, 1 + first].ravel(), index[:, 1 + second].ravel()]))
-        probes.append(k_nearest(xy[:count], xy[: count * 3 // 2], PROBES)[0][anchors])
+        near = k_nearest(xy[:count], xy[: count * 3 // 2], PROBES)[0] if probed else index[:, :0]
+        probes.append(near[anchors])
         depths.append(np.full(len(anchors), count))
         densities.append((k / (np.pi * distance[:, -1] ** 2 + min_side**2))[anchors])
         if depth >= len(xy):
@@ -111,7 +116,8 @@ def guesses(
 ) -> list[tuple[Indices, Indices, bool]]:
     """The likeliest pairs of triangles, best first: corners in a, corners in b, and whether they are mirrored."""
     low, high = scale_range
-    a, b = triangles(xy_a, min_side=2 * tolerance), triangles(xy_b, min_side=2 * tolerance * low)
+    a = _triangles(xy_a.tobytes(), 2 * tolerance, probed=True)
+    b = _triangles(xy_b.tobytes(), 2 * tolerance * low, probed=False)
     slack = np.clip(0.75 * tolerance / a.table[:, 2], 0.003, 0.015)
     windows = np.searchsorted(b.table[:, 0], a.table[:, :1] + np.outer(slack, [-1, 1]))
     ranks = np.argsort(xy_b[:, 0])
