@@ -16,6 +16,7 @@ from skydiff.alerts.transcode import RecordReader
 from skydiff.io.atomic import atomic_path, make_folder
 
 RUBIN_FILE = re.compile(r"lsst\.v(\d+)_(\d+)\.alert\.avsc")
+NUMBERED_FILE = re.compile(r"(\d+)\.(avsc|json)")
 MAX_SCHEMA_BYTES = 4 << 20
 REGISTRY_TIMEOUT_SECONDS = 10
 ASK_AGAIN_SECONDS = 30
@@ -24,15 +25,15 @@ ASK_AGAIN_SECONDS = 30
 def _id_of(name: str) -> int | None:
     if match := RUBIN_FILE.fullmatch(name):
         return 100 * int(match[1]) + int(match[2])
-    stem = name.removesuffix(".avsc")
-    return int(stem) if stem.isdecimal() else None
+    return int(match[1]) if (match := NUMBERED_FILE.fullmatch(name)) else None
 
 
 class SchemaStore:
     """Readers by schema id.
 
     A folder holds, at any depth, Rubin's own files (`lsst.v9_0.alert.avsc` and its parts, for id 900) or whole schemas
-    named by id (`900.avsc`). What the registry sends is kept in `cache` in the second form.
+    named by id (`900.avsc`, or `900.json` as in Rubin's archive).
+    What the registry sends is kept in `cache` in the second form.
     """
 
     def __init__(self, cache: Path, *, folders: Sequence[Path] = (), registry: str | None = None) -> None:
@@ -58,10 +59,11 @@ class SchemaStore:
 
     def _from_folders(self, schema_id: int) -> RecordReader | None:
         for folder in self._folders:
-            for path in sorted(folder.rglob("*.avsc")):
+            for path in sorted(folder.rglob("*")):
                 if _id_of(path.name) == schema_id:
                     try:
-                        schema = load_schema(str(path), _write_hint=False)
+                        whole = path.suffix == ".json"
+                        schema = json.loads(path.read_bytes()) if whole else load_schema(str(path), _write_hint=False)
                     except Exception as error:  # fastavro lets a malformed schema raise nearly anything
                         raise BadAlert("unknown_schema", f"{path} cannot be read: {error!r}") from error
                     return RecordReader(schema)

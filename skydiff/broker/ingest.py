@@ -152,7 +152,7 @@ class Ingest(Step):
         self, conn: Connection, messages: Iterable[Message], *, between: Callable[[], None] | None = None
     ) -> Outcome:
         """Store or set aside every alert of the messages, calling `between` after each batch. Doing it again stores
-        nothing twice."""
+        nothing twice. The failures come back without their bytes, which may add up to a whole night's."""
         total = Outcome()
         started = time.monotonic()
         for batch in batched(self._read(messages), self.settings.batch_size, strict=False):
@@ -194,6 +194,7 @@ class Ingest(Step):
                     outcome.fail(Failure(self.name, "error", describe(error), source=source, payload=part.payload()))
             queues.ENRICH.put(conn, outcome.stored)
             self.record(conn, outcome, started)
+        outcome.failures = [failure._replace(payload=None) for failure in outcome.failures]
         return outcome
 
     def _insert(self, conn: Connection, offered: list[Packet]) -> Outcome:

@@ -24,9 +24,10 @@ from skydiff.broker.filters.store import ActiveFilters
 from skydiff.broker.ingest import MAX_BATCH_BYTES
 from skydiff.broker.serving import drain
 from skydiff.broker.settings import broker_settings
-from skydiff.broker.sources import Loose, Piece, Unusable, by_size, find_files, pieces, size_of
+from skydiff.broker.sources import Loose, Piece, Unusable, by_size, find_files, is_archive, pieces, size_of
 from skydiff.broker.step import Outcome
 from skydiff.broker.workers import Plan, tune_process
+from skydiff.cli import default_threads
 from skydiff.console import progress
 from skydiff.errors import SkydiffError
 
@@ -50,7 +51,6 @@ class Replayer:
             with self.conn.transaction():
                 self.ingest.record(self.conn, unusable, time.monotonic())
         outcome.add(unusable)
-        outcome.failures = [failure._replace(payload=None) for failure in outcome.failures]
         return outcome
 
     def finish(self) -> None:
@@ -136,15 +136,17 @@ def _summary(conn: Connection, outcome: Outcome, ids: list[int]) -> dict[str, An
 def replay(plan: Plan, paths: Sequence[Path], *, workers: int | None = None) -> tuple[dict[str, Any], list[Failure]]:
     """The counts, and the messages that were set aside. A duplicate is not filtered again."""
     batch_size = broker_settings(plan.site).batch_size
-    batches = by_size(pieces(find_files(paths)), size_of, max_bytes=MAX_BATCH_BYTES, max_items=batch_size)
+    files = find_files(paths)
+    found = progress(pieces(files), "Replaying", total=None if any(map(is_archive, files)) else len(files))
+    batches = by_size(found, size_of, max_bytes=MAX_BATCH_BYTES, max_items=batch_size)
     first = list(islice(batches, MIN_BATCHES_FOR_POOL))
-    workers = workers or (min(os.process_cpu_count() or 1, 8) if len(first) == MIN_BATCHES_FOR_POOL else 1)
+    workers = workers or (default_threads() if len(first) == MIN_BATCHES_FOR_POOL else 1)
     total = Outcome()
     with db.connect(plan.site) as conn:
         replayer = Replayer(plan, conn) if workers == 1 else None
         everything = chain(first, batches)
         outcomes = map(replayer.run, everything) if replayer else _pooled(plan, everything, workers)
-        for outcome in progress(outcomes, "Batches"):
+        for outcome in outcomes:
             total.add(outcome)
         _settle(plan, conn, total.stored, replayer)
         return _summary(conn, total, total.stored), total.failures
@@ -155,7 +157,7 @@ def retry(plan: Plan, conn: Connection, failure_ids: Sequence[int]) -> dict[str,
     replayer = Replayer(plan, conn)
     total = Outcome()
     requeued = []
-    for chunk in batched(failure_ids, 100, strict=False):
+    for chunk in batched(progress(failure_ids, "Retrying"), 100, strict=False):
         with conn.transaction():
             rows = conn.execute(
                 """DELETE FROM broker_failures WHERE id = ANY (%s) AND (payload IS NOT NULL OR alert_id IS NOT NULL)

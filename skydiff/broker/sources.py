@@ -1,5 +1,7 @@
 """The messages in files, folders and tar archives."""
 
+import gzip
+import io
 import lzma
 import math
 import mmap
@@ -17,6 +19,7 @@ from skydiff.alerts.errors import BadAlert
 from skydiff.alerts.reading import Message
 from skydiff.errors import InputError
 
+ALERTS = (".avro", ".avro.gz")
 ARCHIVES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 WHOLE_BYTES = 4 << 20  # a larger container is handed out a few blocks at a time
 
@@ -40,11 +43,15 @@ type Piece = Message | Loose | Unusable
 
 
 def _is_alert(name: str) -> bool:
-    return name.lower().endswith(".avro") and not name.startswith(".")
+    return name.lower().endswith(ALERTS) and not name.startswith(".")
 
 
-def _is_archive(name: str) -> bool:
+def is_archive(name: str) -> bool:
     return name.lower().endswith(ARCHIVES)
+
+
+def _is_gzipped(name: str) -> bool:
+    return name.lower().endswith(".gz")
 
 
 def _refuse(error: OSError) -> None:
@@ -59,7 +66,7 @@ def _walk(top: Path) -> Iterator[str]:
             subfolders.clear()
         else:
             seen.add(real)
-            yield from (f"{folder}/{name}" for name in names if _is_alert(name) or _is_archive(name))
+            yield from (f"{folder}/{name}" for name in names if _is_alert(name) or is_archive(name))
 
 
 def find_files(paths: Sequence[Path]) -> list[str]:
@@ -92,6 +99,19 @@ def _split(source: str, data: bytes | mmap.mmap) -> Iterator[Piece]:
         yield Unusable(source, error.reason, str(error))
 
 
+def _gunzip(source: str, file: str | io.BytesIO) -> Iterator[Piece]:
+    try:
+        with gzip.open(file) as stream:
+            data = stream.read(MAX_BLOCK_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        yield Unusable(source, "corrupt", f"it cannot be decompressed: {error}")
+        return
+    if len(data) > MAX_BLOCK_BYTES:
+        yield Unusable(source, "too_large", f"over {MAX_BLOCK_BYTES >> 20} MiB: decompress it first")
+    else:
+        yield from _split(source, data)
+
+
 def _members(source: str) -> Iterator[Piece]:
     """Archives are read as a stream, and nothing is extracted."""
     found = False
@@ -103,7 +123,8 @@ def _members(source: str) -> Iterator[Piece]:
                     if member.size > MAX_BLOCK_BYTES:
                         yield Unusable(name, "too_large", f"over {MAX_BLOCK_BYTES >> 20} MiB: extract it first")
                     elif file := archive.extractfile(member):
-                        yield from _split(name, file.read())
+                        data = file.read()
+                        yield from _gunzip(name, io.BytesIO(data)) if _is_gzipped(name) else _split(name, data)
             # tarfile takes a damaged or missing header for the end, where there should be zeros up to the checksum.
             ending = {any(rest) for rest in iter(lambda: archive.fileobj.read(tarfile.RECORDSIZE), b"")}
             if ending != {False}:
@@ -117,8 +138,10 @@ def _members(source: str) -> Iterator[Piece]:
 def pieces(files: Iterable[str]) -> Iterator[Piece]:
     for source in files:
         try:
-            if _is_archive(source):
+            if is_archive(source):
                 yield from _members(source)
+            elif _is_gzipped(source):
+                yield from _gunzip(source, source)
             elif (size := Path(source).stat().st_size) <= WHOLE_BYTES:
                 yield Loose(source, size)
             else:

@@ -1,3 +1,4 @@
+import gzip
 import json
 import subprocess
 import sys
@@ -227,6 +228,26 @@ def test_archives_whole_and_cut_short(ending, tmp_path, broker):
     assert counts(broker("replay", whole).json) == [20, 20 - part["stored"], part["stored"], 0]
 
 
+def test_gzipped_alerts_in_a_folder_and_in_an_archive(tmp_path, broker, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_BLOCK_BYTES", 1 << 20)
+    folder = made.write(tmp_path / "in", made.alert(1))
+    (folder / "2.avro.gz").write_bytes(gzip.compress(made.alert(2)))
+    (folder / "3.avro.gz").write_bytes(gzip.compress(made.alert(3))[:-30])
+    (folder / "4.avro.gz").write_bytes(gzip.compress(bytes(2 << 20)))
+    (folder / "5.avro.gz").write_bytes(gzip.compress(made.alert(5)))
+    with tarfile.open(tmp_path / "night.tar", "w") as archive:
+        archive.add(folder, "night")
+    loose, archived = broker("replay", folder).json, broker("replay", tmp_path / "night.tar").json
+    assert (counts(loose), counts(archived)) == ([5, 3, 0, 2], [5, 0, 3, 2])
+    assert loose["reasons"] == archived["reasons"] == {"corrupt": 1, "too_large": 1}
+
+
+def test_the_bytes_of_what_is_set_aside_stay_in_the_database_only(site, conn):
+    outcome = Ingest(site, "test").store(conn, [Message("here", b"no alert")])
+    assert [(failure.source, failure.payload) for failure in outcome.failures] == [("here", None)]
+    assert db.value(conn, "SELECT payload FROM broker_failures") == b"no alert"
+
+
 def test_large_containers_are_split_between_workers(tmp_path, configure, broker, monkeypatch):
     configure("[broker]\nbatch_size = 3\nreal_bogus = false")
     monkeypatch.setattr(sources, "WHOLE_BYTES", 2000)
@@ -236,10 +257,11 @@ def test_large_containers_are_split_between_workers(tmp_path, configure, broker,
     assert counts(broker("replay", file.name, file.name, "--workers", 2).json) == [200, 100, 100, 0]
 
 
-def test_schema_named_by_its_id(tmp_path, site, configure, replay):
+@pytest.mark.parametrize("name", ["12.avsc", "12.json"])
+def test_schema_named_by_its_id(name, site, configure, replay):
     configure("[broker]\nschemas = ['mine']")
     (site.root / "mine").mkdir()
-    (site.root / "mine/12.avsc").write_text(json.dumps(SCHEMA))
+    (site.root / "mine" / name).write_text(json.dumps(SCHEMA))
     assert counts(replay(b"\0\0\0\0\x0c" + encode(SCHEMA, made.record(1)))) == [1, 1, 0, 0]
 
 
