@@ -40,6 +40,8 @@ def repeated(times, start, step):
     [
         ([{"$match": {"$where": "true"}}], "cannot run code"),
         (computing({"$function": {"body": "", "args": [], "lang": "js"}}), "cannot run code"),
+        (computing({"$hour": {"date": "$$NOW", "timezone": "../UTC"}}), "'../UTC' is not a time zone"),
+        (computing({"$hour": {"date": "$$NOW", "timezone": "America"}}), "'America' is not a time zone"),
         ([MATCH, {"$group": {"_id": None}}], "stage 2: the stage '$group' is not supported"),
         ([MATCH, {"$unwind": "$prv_candidates"}], "'$unwind' is not supported"),
         ([MATCH, {"$out": "filters"}], "'$out' is not supported"),

@@ -10,6 +10,7 @@ from tests.filters.engine import ERROR, outcome, same
 from tests.filters.random_pipelines import OPERATORS, Generator
 
 NAN = math.nan
+SUMMER = {"$toDate": "2026-07-01T03:10:00Z"}
 CONE = {"$centerSphere": [[179.5, 60], math.radians(0.55)]}
 # Evaluated on a document in which "n" is null and "z" is missing.
 EXPRESSIONS = [
@@ -88,6 +89,12 @@ EXPRESSIONS = [
     ({"$literal": "$z"}, "$z"),
     ({"$add": [{"$toDate": "2021-03-04T05:06:07+01:00"}, 500]}, datetime(2021, 3, 4, 4, 6, 7, 500_000)),
     ({"$gt": [{"$year": "$$NOW"}, 2020]}, True),
+    ({"$hour": {"date": SUMMER}}, 3),
+    ({"$hour": {"date": SUMMER, "timezone": "America/Los_Angeles"}}, 20),
+    ({"$dayOfMonth": {"date": SUMMER, "timezone": "-04"}}, 30),
+    ({"$minute": {"date": SUMMER, "timezone": {"$concat": ["+05", ":45"]}}}, 55),
+    ({"$year": {"date": SUMMER, "timezone": "$z"}}, None),
+    ({"$year": {"date": SUMMER, "timezone": "Palomar"}}, ERROR),
 ]
 QUERIES = [
     ({"a": {"$lt": 5}}, {"a": None}, False),

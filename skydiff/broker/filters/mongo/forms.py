@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from skydiff.broker.filters.mongo.expressions import FORMS, Scope, named, positional, split_path
+from skydiff.broker.filters.mongo.expressions import FORMS, Scope, is_operator, named, positional, split_path
 from skydiff.broker.filters.mongo.operators.arrays import sort_array, transpose
+from skydiff.broker.filters.mongo.operators.conversion import DATE_PARTS, local_time, time_zone
 from skydiff.broker.filters.mongo.operators.registry import whole
 from skydiff.broker.filters.mongo.patterns import compile_pattern
 from skydiff.broker.filters.mongo.program import Kind, Value
@@ -148,6 +149,17 @@ def searching(scope: Scope, name: str, spec: Any) -> Value:
     if all(type(text) is str and not text.startswith("$") for text in given):
         compile_pattern(*given)
     return call
+
+
+@form(*DATE_PARTS)
+def part_of_date(scope: Scope, name: str, spec: Any) -> Value:
+    if type(spec) is not dict or is_operator(spec):
+        return scope.call(name, spec)
+    date = scope.compile(named(name, spec, ["date"], ["timezone"])["date"])
+    zone = scope.compile(spec.get("timezone", "+00"))
+    if type(zone.constant) is str:
+        time_zone(zone.constant)
+    return scope.apply(name, scope.program.call(local_time, date.code, zone.code).code)
 
 
 @form("$cond")

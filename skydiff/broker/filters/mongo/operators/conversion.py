@@ -1,11 +1,13 @@
-"""Type operators and conversions, and the parts of a date in UTC."""
+"""Type operators and conversions, and the parts of a date."""
 
 import json
 import math
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, time, tzinfo
+from functools import lru_cache
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from skydiff.broker.filters.mongo.operators.registry import ABSENT, operator
 from skydiff.broker.filters.mongo.values import (
@@ -28,6 +30,7 @@ from skydiff.broker.filters.mongo.values import (
 
 INTEGER = re.compile(r"[-+]?[0-9]+")
 DOUBLE = re.compile(r"[-+]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)", re.IGNORECASE)
+OFFSET = re.compile(r"[-+][0-9]{2}(:?[0-9]{2})?")
 NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
@@ -132,6 +135,23 @@ def shorthand(target: str) -> None:
         return convert(input=value, to=target)
 
 
+@lru_cache(maxsize=1024)
+def time_zone(name: str) -> tzinfo | None:
+    try:
+        return time.fromisoformat(f"00:00{name}").tzinfo if OFFSET.fullmatch(name) else ZoneInfo(name)
+    except KeyError, ValueError, OSError:
+        raise EvaluationError(f"{name[:100]!r} is not a time zone, such as 'America/Santiago' or '-04:00'") from None
+
+
+def local_time(date: Any, zone: Any) -> Any:
+    """What clocks show in a time zone. Whatever is not a date is left for the operator to judge."""
+    if type(zone) in NULLS:
+        return None
+    if type(zone) is not str:
+        raise wrong_type("a string as the time zone", zone)
+    return date.replace(tzinfo=UTC).astimezone(time_zone(zone)) if type(date) is datetime else date
+
+
 def date_part(name: str, part: Callable[[datetime], int]) -> None:
     @operator(name)
     def apply(date: Any) -> Any:
@@ -142,14 +162,18 @@ def date_part(name: str, part: Callable[[datetime], int]) -> None:
         return part(date)
 
 
+DATE_PARTS: dict[str, Callable[[datetime], int]] = {
+    "$year": lambda date: date.year,
+    "$month": lambda date: date.month,
+    "$dayOfMonth": lambda date: date.day,
+    "$dayOfYear": lambda date: date.timetuple().tm_yday,
+    "$dayOfWeek": lambda date: date.isoweekday() % 7 + 1,
+    "$hour": lambda date: date.hour,
+    "$minute": lambda date: date.minute,
+    "$second": lambda date: date.second,
+    "$millisecond": lambda date: date.microsecond // 1000,
+}
 for _target in CONVERTERS:
     shorthand(_target)
-date_part("$year", lambda date: date.year)
-date_part("$month", lambda date: date.month)
-date_part("$dayOfMonth", lambda date: date.day)
-date_part("$dayOfYear", lambda date: date.timetuple().tm_yday)
-date_part("$dayOfWeek", lambda date: date.isoweekday() % 7 + 1)
-date_part("$hour", lambda date: date.hour)
-date_part("$minute", lambda date: date.minute)
-date_part("$second", lambda date: date.second)
-date_part("$millisecond", lambda date: date.microsecond // 1000)
+for _name, _part in DATE_PARTS.items():
+    date_part(_name, _part)
