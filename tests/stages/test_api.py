@@ -48,7 +48,7 @@ def test_what_does_not_apply_is_na():
     CA = bench().run(alert()).alert.CA
     assert [CA.GMinusR, CA.Score, CA.AsteroidName, CA.AsteroidSeparation, CA.neargaia] == [NA] * 5
     assert not (NA or NA < 1 or NA >= 1)
-    assert abs(1 - NA) * 2 is NA
+    assert abs(1 - NA) * 2 is NA % 1 is 1 % NA is NA // 2 is 2 // NA is +NA is NA
     assert f"{NA:.2f}" == "NA"
 
 

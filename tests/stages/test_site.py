@@ -4,11 +4,15 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import psycopg
 import pytest
 
 from skydiff import db
+from skydiff.broker.stages.api import ExternalAlert, PlainAlert
 from skydiff.broker.stages.running import MAX_OVERRUNS_IN_A_BATCH, StageRunner
+from skydiff.broker.stages.sources import Surroundings
+from skydiff.broker.stages.storage import StoredSurroundings, add_external
 from skydiff.catalogs.store import Store
 from tests.broker import made
 from tests.filters.scenes import alert
@@ -133,6 +137,20 @@ def test_external_alerts_from_a_table(write_stages, replay, run, tmp_path):
     assert [(row["candid"], row["reason"]) for row in run("stage", "rare").json] == [(1, "Swift GRB 1 1.5")]
     table.write_text("name,ra,dec,time,radius\nGRB 1,10.0,20.03,61400,3\n")
     assert "give the unit" in run("stage", "external", table, "--source", "Swift").err
+
+
+def test_a_batch_reads_only_the_events_beside_its_alerts_and_misses_none(conn):
+    rng = np.random.default_rng(3)
+    places = rng.uniform([made.JD - 9, 10, 19, 0], [made.JD + 9, 10.1, 21, 200], (2000, 4)).tolist()
+    events = [ExternalAlert("Swift", str(number), *place) for number, place in enumerate(places)]
+    add_external(conn, events)
+    alerts = [PlainAlert({"jd": made.JD + n, "ra": 10.05, "dec": 20.5 - n / 3}) for n in range(3)]
+    stored, everything = StoredSurroundings(conn, alerts, str), Surroundings(external=events)
+    for radius_arcsec, days in ((0, 1), (100, 1), (20, 5), (1, 1)):
+        for c in (each.candidate for each in alerts):
+            asked = (c["ra"], c["dec"], c["jd"], radius_arcsec, days)
+            assert stored.near(*asked) == everything.near(*asked) != []
+    assert len(stored.external) < len(events) / 2
 
 
 def test_the_manuals_example_and_its_test(tmp_path, monkeypatch):

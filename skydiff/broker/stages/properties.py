@@ -43,7 +43,8 @@ class NotApplicable:
 
     __bool__ = __lt__ = __le__ = __gt__ = __ge__ = _false
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _same
-    __pow__ = __rpow__ = __neg__ = __abs__ = __round__ = _same
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = _same
+    __pos__ = __neg__ = __abs__ = __round__ = _same
 
 
 NA: Any = NotApplicable()

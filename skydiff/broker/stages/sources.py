@@ -87,11 +87,12 @@ class Surroundings:
         """The entries of the alert's locus, in the order in which they were written."""
         return self.entries.get((alert.survey, alert.object_id), [])
 
-    def events(self, first_jd: float, last_jd: float) -> Sequence[ExternalAlert]:
-        return [event for event in self.external if first_jd <= event.jd <= last_jd]
-
     def near(self, ra: float, dec: float, jd: float, radius_arcsec: float, days: float) -> list[ExternalAlert]:
-        events = self.events(jd - days, jd + days)
+        events = [
+            event
+            for event in self.external
+            if abs(event.dec - dec) * 3600 <= radius_arcsec + event.radius_arcsec and abs(event.jd - jd) <= days
+        ]
         if not events:
             return []
         distances = separation_arcsec(ra, dec, [event.ra for event in events], [event.dec for event in events])

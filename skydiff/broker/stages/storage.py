@@ -50,9 +50,9 @@ class StoredSurroundings(Surroundings):
         super().__init__()
         self.conn, self.alerts, self._category = conn, alerts, category
         self._stored: Surroundings | None = None
-        self._span = (math.inf, -math.inf)
+        self._radius_arcsec = self._days = -math.inf  # how far from the alerts the events in memory reach
 
-    def _rows(self, query: str, parameters: list[Any]) -> list[tuple[Any, ...]]:
+    def _rows(self, query: str, parameters: dict[str, Any]) -> list[tuple[Any, ...]]:
         """The stage's clock stops meanwhile, so that its time limit cannot interrupt the connection."""
         left_s, _ = signal.setitimer(signal.ITIMER_REAL, 0)
         try:
@@ -71,16 +71,29 @@ class StoredSurroundings(Surroundings):
         if self._stored is None:
             rows = self._rows(
                 f"""SELECT {COLUMNS} FROM stage_writes
-                    WHERE object_id = ANY (%s) AND (written IS NOT NULL OR replicas IS NOT NULL) ORDER BY id""",
-                [list({item.object_id for item in self.alerts})],
+                    WHERE object_id = ANY (%(ids)s) AND (written IS NOT NULL OR replicas IS NOT NULL) ORDER BY id""",
+                {"ids": list({item.object_id for item in self.alerts})},
             )
             self._stored = Surroundings()
             self._stored.remember([Entry(*row) for row in rows])
         return self._stored.past(alert) + super().past(alert)
 
-    def events(self, first_jd: float, last_jd: float) -> Sequence[ExternalAlert]:
-        if first_jd < self._span[0] or last_jd > self._span[1]:
-            span = min(first_jd, self._span[0]) - 1, max(last_jd, self._span[1]) + 1
-            rows = self._rows("SELECT * FROM external_alerts WHERE jd BETWEEN %s AND %s", list(span))
-            self.external, self._span = [ExternalAlert(*row) for row in rows], span
-        return super().events(first_jd, last_jd)
+    def near(self, ra: float, dec: float, jd: float, radius_arcsec: float, days: float) -> list[ExternalAlert]:
+        if radius_arcsec > self._radius_arcsec or days > self._days:
+            # Twice what is asked, so that a stage whose reach varies from alert to alert seldom reads again.
+            self._radius_arcsec, self._days = max(self._radius_arcsec, 2 * radius_arcsec), max(self._days, 2 * days)
+            times, decs = (sorted(float(alert.candidate[key]) for alert in self.alerts) for key in ("jd", "dec"))
+            # width_bucket searches the sorted declinations: its results differ if one is within the event's reach.
+            rows = self._rows(
+                """SELECT e.* FROM external_alerts e, LATERAL (SELECT (radius_arcsec + %(radius)s) / 3600 AS reach) r
+                   WHERE jd BETWEEN %(first)s AND %(last)s
+                       AND width_bucket("dec" - reach, %(decs)s) < width_bucket("dec" + reach, %(decs)s)""",
+                {
+                    "radius": self._radius_arcsec + 1.0,
+                    "first": times[0] - self._days,
+                    "last": times[-1] + self._days,
+                    "decs": decs,
+                },
+            )
+            self.external = [ExternalAlert(*row) for row in rows]
+        return super().near(ra, dec, jd, radius_arcsec, days)
