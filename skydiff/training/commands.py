@@ -97,8 +97,8 @@ def _pairs(args: argparse.Namespace) -> Iterator[tuple[Exposure, Reference]]:
         yield from site_pairs(Site.find(args.site), args.ccds)
 
 
-def _local_examples(args: argparse.Namespace) -> list[Examples]:
-    """One set for each of the user's images that can be subtracted, then one of the marks."""
+def _local_examples(args: argparse.Namespace) -> tuple[list[Examples], Examples | None]:
+    """One set for each of the user's images that can be subtracted, and one of the marks."""
     from skydiff.console import progress
     from skydiff.simulate.populations import stream
     from skydiff.site import Site
@@ -107,17 +107,16 @@ def _local_examples(args: argparse.Namespace) -> list[Examples]:
 
     if bool(args.science) != bool(args.ref):
         raise InputError("give science images and --ref together")
-    parts = []
-    for number, (science, reference) in enumerate(progress(_pairs(args), "Injecting fakes")):
+    parts, most = [], len(args.science) + (args.ccds if args.site else 0)
+    for number, (science, reference) in enumerate(progress(_pairs(args), "Injecting fakes", total=most)):
         try:
             parts.append(injected_examples(science, reference, stream(args.seed, "injection", number)))
         except SkydiffError as error:
             report(error)
-    if args.site and (marked := marked_examples(Site.find(args.site))):
-        parts.append(marked)
-    if (args.science or args.site) and not parts:
+    marked = marked_examples(Site.find(args.site)) if args.site else None
+    if (args.science or args.site) and not (parts or marked):
         raise SkydiffError("there is no image that can be subtracted, and no marked candidate")
-    return parts
+    return parts, marked
 
 
 def _finish(args: argparse.Namespace, model: Model, evaluation: Evaluation) -> None:
@@ -150,8 +149,9 @@ def _train(args: argparse.Namespace) -> None:
     from skydiff.training.recipe import train
 
     _check_outputs(args)
-    local, skies = _local_examples(args), TRAINING_SKIES if args.skies is None else args.skies
-    _finish(args, *train(skies=skies, seed=args.seed, local=local, label="local" if local else "forest"))
+    local, marked = _local_examples(args)
+    skies, label = TRAINING_SKIES if args.skies is None else args.skies, "local" if local or marked else "forest"
+    _finish(args, *train(skies=skies, seed=args.seed, local=local, marked=marked, label=label))
     if not args.json:
         print(f'To use it: `skydiff subtract --model`, or model = "{args.output.resolve()}" in a site\'s [pipeline].')
 
@@ -166,7 +166,8 @@ def _evaluate(args: argparse.Namespace) -> None:
 
     model = load_model(args.model)
     _check_outputs(args)
-    parts = _local_examples(args)
+    parts, marked = _local_examples(args)
+    parts += [marked] if marked else []
     skies = (0 if parts else EVALUATION_SKIES) if args.skies is None else args.skies
     parts += simulate(simulated_examples, args.seed, skies, "Subtracting simulated skies")
     if not parts:

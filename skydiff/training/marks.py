@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from importlib.metadata import entry_points
-from itertools import groupby
+from itertools import batched, groupby
 
 from skydiff import db
+from skydiff.console import progress
 from skydiff.db.cutouts import read_cutouts
 from skydiff.imaging.exposure import Exposure
 from skydiff.realbogus.features import MIN_SIZE
@@ -13,6 +14,7 @@ from skydiff.subtraction import Reference
 from skydiff.training.examples import Examples
 
 MAX_MARKS = 50_000
+_BATCH = 500  # cutouts in memory at once
 
 _NEWEST_MARKS = """
 SELECT * FROM (
@@ -34,11 +36,12 @@ def marked_examples(site: Site) -> Examples | None:
     """Each marked candidate that still has its cutouts, by its newest mark. One marked for follow-up is real."""
     parts = []
     with db.connect(site) as conn:
-        for night, group in groupby(db.rows(conn, _NEWEST_MARKS, [MAX_MARKS]), lambda row: row["night"]):
-            rows = {row["id"]: row for row in group}
-            for key, cutout in sorted(read_cutouts(conn, night, list(rows)).items()):
-                row = rows[key]
-                if cutout.shape[-1] >= MIN_SIZE:
+        nights = groupby(db.rows(conn, _NEWEST_MARKS, [MAX_MARKS]), lambda row: row["night"])
+        batches = [(night, batch) for night, rows in nights for batch in batched(rows, _BATCH, strict=False)]
+        for night, batch in progress(batches, "Measuring marked candidates"):
+            cutouts = read_cutouts(conn, night, [row["id"] for row in batch])
+            for row in batch:
+                if (cutout := cutouts.get(row["id"])) is not None and cutout.shape[-1] >= MIN_SIZE:
                     real = row["label"] != "bogus"
                     parts.append(Examples.measure(cutout[None], row["fwhm"], real=real, kind="marked", snr=row["snr"]))
     return Examples.join(parts) if parts else None

@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 
 from pipeline.simulation import simulate_night
 from skydiff.io.images import write_exposure
 from skydiff.realbogus import load_model
+from skydiff.realbogus.features import FEATURES
 from skydiff.simulate import simulate_pair
 from skydiff.training.detections import simulated_examples
 from skydiff.training.evaluation import evaluate
@@ -93,3 +95,23 @@ def test_a_site_trains_on_its_images_and_the_newest_marks(cli, site, conn, tmp_p
     assert run.status == 0, run.err
     assert {"marked", "fake_hostless"} <= {row["kind"] for row in run.json["kinds"]}
     assert conn.execute(count).fetchone() == before
+
+
+@pytest.mark.parametrize("ccds", [5, 12])
+def test_marks_are_learnt_and_tested_whatever_the_number_of_images(cli, site, tmp_path, monkeypatch, ccds):
+    rng = np.random.default_rng(0)
+
+    def examples(kind, telling):
+        """Noise, but for one feature that tells real from bogus."""
+        real, rows = rng.random(400) < 0.5, rng.normal(size=(400, len(FEATURES))).astype(np.float32)
+        rows[:, FEATURES.index(telling)] += np.where(real, 10, -10)
+        return Examples(rows, real, np.full(400, kind), np.full(400, 20), np.zeros(400, bool), np.full(400, np.nan))
+
+    monkeypatch.setattr("skydiff.training.marks.site_pairs", lambda _, count: [(None, None)] * count)
+    monkeypatch.setattr("skydiff.training.detections.injected_examples", lambda *_: examples("fake", "coma"))
+    monkeypatch.setattr("skydiff.training.marks.marked_examples", lambda _: examples("marked", "trefoil"))
+    options = "--ccds", ccds, "--skies", 0, "--json", "-o", tmp_path / "m.onnx"
+    run = cli("realbogus", "train", "--site", site.root, *options)
+    assert sum(row["count"] for row in run.json["kinds"] if row["kind"] == "marked") == 100
+    later = examples("marked", "trefoil")
+    assert np.mean((load_model(tmp_path / "m.onnx").score_features(later.features) > 0.5) == later.real) > 0.9
