@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from skydiff.console import progress
 from skydiff.errors import SkydiffError
 from skydiff.imaging.exposure import Vector
 from skydiff.imaging.robust import robust_sigma
@@ -48,7 +49,7 @@ def measure_completeness(
     room = max(1, plain.difference.data.size // PIXELS_PER_FAKE)
     wanted = rng.permutation(np.linspace(limit - BRIGHTER_MAG, limit + FAINTER_MAG, min(count, room * MAX_PASSES)))
     passes = []
-    for mags in np.array_split(wanted, math.ceil(len(wanted) / room)):
+    for mags in progress(np.array_split(wanted, math.ceil(len(wanted) / room)), "Subtracting with fakes"):
         fakes = place(plain, reference, counts(mags, zero_point), rng)
         result = subtract(inject(plain.match, fakes, rng), reference, **options)
         rows = recover(fakes, result)
@@ -84,11 +85,13 @@ def half_point(mag: Vector, found: NDArray[np.bool_]) -> float | None:
         return None
     best, likeliest = None, -np.inf
     middle = np.linspace(mag.min(), mag.max(), 201)
+    steps, step = np.unique(mag.round(2), return_inverse=True)
+    seen, lost = np.bincount(step, found), np.bincount(step, ~found)
     for width in 0.06, 0.1, 0.15, 0.25, 0.4:
-        fall = 1 / (1 + np.exp(np.clip((mag - middle[:, None]) / width, -30, 30)))
+        fall = 1 / (1 + np.exp(np.clip((steps - middle[:, None]) / width, -30, 30)))
         for plateau in 0.995, 0.97, 0.93, 0.85, 0.75, 0.6, 0.45:  # masks and blends cost bright sources too
             chance = 0.002 + plateau * fall
-            score = np.log(np.where(found, chance, 1 - chance)).sum(axis=1)
+            score = np.log(chance) @ seen + np.log1p(-chance) @ lost
             if score.max() > likeliest:
                 likeliest, at = score.max(), int(score.argmax())
                 shown = plateau > 0.5 and 0 < at < len(middle) - 1
