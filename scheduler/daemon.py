@@ -66,6 +66,14 @@ def _take_over(conn: psycopg.Connection) -> None:
     conn.execute(f"SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 5; LISTEN {CHANNEL}")
 
 
+def _sign_on(conn: psycopg.Connection) -> None:
+    conn.execute(
+        """UPDATE scheduler_state SET host = %s, pid = %s, started_at = now(), heartbeat_at = now(),
+               stopped_at = NULL, mode = CASE mode WHEN 'paused' THEN mode ELSE 'running' END""",
+        [socket.gethostname(), os.getpid()],
+    )
+
+
 class Daemon:
     def __init__(self, site: Site, *, until_idle: bool = False) -> None:
         self._site, self._until_idle = site, until_idle
@@ -86,12 +94,9 @@ class Daemon:
             if self._settings.runner == "slurm":
                 SlurmRunner(self._site).check()
             make_folder(self._site.landing)
+            db.connect(self._site).close()  # a database that is not there is named at once; one that goes is awaited
             link = stack.enter_context(Link(self._site, start=True, on_connect=_take_over))
-            link.conn.execute(
-                """UPDATE scheduler_state SET host = %s, pid = %s, started_at = now(), heartbeat_at = now(),
-                       stopped_at = NULL, mode = CASE mode WHEN 'paused' THEN mode ELSE 'running' END""",
-                [socket.gethostname(), os.getpid()],
-            )
+            link.run(_sign_on)
             stack.callback(self._sign_off, link)
             for number in (signal.SIGTERM, signal.SIGINT):
                 stack.callback(signal.signal, number, signal.signal(number, lambda *_: self._stop.set()))

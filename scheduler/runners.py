@@ -83,7 +83,7 @@ class LocalRunner:
             host, _, pid = (job.runner_id or "").rpartition(":")
             if not self._lives(job):
                 causes[job.id] = self._cause(job, child.wait() if child else None)
-            elif status is not None or (job.age_s > self._time_limit_s and host == socket.gethostname()):
+            elif status is not None or (job.age_s > self._time_limit_s and (child or host == socket.gethostname())):
                 with suppress(ProcessLookupError):
                     os.killpg(child.pid if child else int(pid), signal.SIGKILL)
         open_ids = {job.id for job in jobs}

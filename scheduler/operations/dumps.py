@@ -1,6 +1,5 @@
 """The database's part of a backup. Each night's cutouts are a file of their own, written only when they change."""
 
-import os
 import shutil
 import subprocess
 import tempfile
@@ -11,11 +10,10 @@ from pathlib import Path
 
 import psycopg
 from psycopg import sql
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from scheduler.operations.vault import DUMP, Cutouts, Entry, Snapshot, Vault, cutouts_name
 from skydiff import db
-from skydiff.db.cluster import USER, Cluster, program
+from skydiff.db.cluster import Cluster, client
 from skydiff.db.cutouts import open_night
 from skydiff.errors import SkydiffError
 
@@ -28,11 +26,9 @@ CUTOUTS = """SELECT night, count(*), concat_ws(' ', count(*), sum(candidate_id),
 
 
 def _run(name: str, conn: psycopg.Connection, address: str, *arguments: str) -> Iterator[bytes]:
-    """The output of one of PostgreSQL's programs. A password goes by the environment, where `ps` does not show it."""
-    options = conninfo_to_dict(address)
-    environment = os.environ | ({"PGPASSWORD": str(options.pop("password"))} if "password" in options else {})
-    major = str(conn.info.server_version // 10_000)
-    command = [str(program(name, major=major)), "--no-password", f"--dbname={make_conninfo(**options)}", *arguments]  # type: ignore[arg-type]
+    """The output of one of PostgreSQL's programs."""
+    command, environment = client(name, address, major=str(conn.info.server_version // 10_000))
+    command += ["--no-password", *arguments]
     with tempfile.TemporaryFile() as complaints:
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=complaints) as child:
             assert child.stdout
@@ -107,10 +103,6 @@ def load_cutouts(conn: psycopg.Connection, vault: Vault, night: str, part: Cutou
             raise SkydiffError(f"{path} has {cursor.rowcount:,} cutouts, not {part.rows:,}")
 
 
-def cluster_address(cluster: Cluster) -> str:
-    return make_conninfo(host=cluster.host, port=5432, user=USER, dbname="postgres")
-
-
 def discard(cluster: Cluster) -> None:
     cluster.stop(mode="immediate")
     shutil.rmtree(cluster.folder, ignore_errors=True)
@@ -122,7 +114,7 @@ def _scratch(folder: Path) -> Iterator[str]:
     discard(cluster)  # of a run that was killed
     try:
         cluster.start()
-        yield cluster_address(cluster)
+        yield cluster.address
     finally:
         discard(cluster)
 

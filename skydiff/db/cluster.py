@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
 from skydiff.errors import SkydiffError
 from skydiff.io.atomic import make_folder
 
@@ -55,6 +57,13 @@ def program(name: str, *, major: str | None = None) -> Path:
         f"PostgreSQL{f' {major}' if major else ''} is not installed (no {name}): "
         "run `sudo apt-get install postgresql`, or set [database] url to a server"
     )
+
+
+def client(name: str, address: str, *, major: str | None = None) -> tuple[list[str], dict[str, str]]:
+    """The command and environment of a program that connects. A password goes where `ps` does not show it."""
+    options = {key: str(text) for key, text in conninfo_to_dict(address).items()}
+    environment = os.environ | ({"PGPASSWORD": options.pop("password")} if "password" in options else {})
+    return [str(program(name, major=major)), f"--dbname={make_conninfo(**options)}"], environment
 
 
 def user_name(uid: int | None = None) -> str | None:
@@ -114,6 +123,11 @@ class Cluster:
             return str(self.data)
         return _alias(self.data, self.data.stat().st_ino, os.getpid())
 
+    @property
+    def address(self) -> str:
+        """The connection string."""
+        return make_conninfo(host=self.host, port=5432, user=USER, dbname="postgres")
+
     def is_running(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:
             return self.data.exists() and probe.connect_ex(f"{self.host}/{SOCKET}") == 0
@@ -168,12 +182,14 @@ class Cluster:
                 lock.unlink()
 
     def _launch(self) -> None:
-        """The processes of a server that was killed take a moment to go, and hold its locks until then."""
+        """The locks may be held by a server that was killed and is going, or by one whose starter was killed."""
         deadline = time.monotonic() + LAUNCH_PATIENCE_S
         while True:
             try:
                 return self._run("pg_ctl", "start", "--wait", "--timeout=600", "-D", "data", "-l", self.log.name)
             except SkydiffError as error:
+                if self.is_running():
+                    return None
                 if time.monotonic() > deadline or not re.search("lock file|still in use", str(error)):
                     raise
                 time.sleep(0.3)

@@ -14,9 +14,10 @@ def db(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
+    import signal
     import subprocess
 
-    from skydiff.db.cluster import program
+    from skydiff.db.cluster import client
     from skydiff.db.connection import connect, conninfo, private_cluster
     from skydiff.db.migrate import migrate
     from skydiff.site import Site
@@ -29,7 +30,9 @@ def _run(args: argparse.Namespace) -> int:
         print(f"Applied {', '.join(applied)}" if applied else "The database is up to date")
     elif args.action == "shell":
         connect(site).close()
-        return subprocess.run([program("psql"), conninfo(site)]).returncode
+        command, environment = client("psql", conninfo(site))
+        signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C cancels psql's query, and must not end the session
+        return subprocess.run(command, env=environment).returncode
     elif not cluster:
         raise InputError(f"this site uses the server in [database] url, which skydiff does not {args.action}")
     elif args.action == "start":

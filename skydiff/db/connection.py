@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.rows import dict_row
 
 from skydiff.db import migrate as migrations
-from skydiff.db.cluster import USER, Cluster
+from skydiff.db.cluster import Cluster
 from skydiff.errors import InputError, SkydiffError
 from skydiff.site import Site
 
@@ -35,7 +35,7 @@ def private_cluster(site: Site) -> Cluster | None:
 def conninfo(site: Site) -> str:
     """The connection string, for psycopg or PostgreSQL's own programs. It may hold a password."""
     if cluster := private_cluster(site):
-        return make_conninfo(host=cluster.host, port=5432, user=USER, dbname="postgres")
+        return cluster.address
     try:
         return make_conninfo(**{"connect_timeout": 10} | conninfo_to_dict(site.tables["database"]["url"]))  # type: ignore[arg-type]
     except psycopg.ProgrammingError:
@@ -56,12 +56,15 @@ def connect(site: Site, *, start: bool = True, migrate: bool = True) -> psycopg.
                 )
             cluster.start()
         try:
-            conn = psycopg.connect(conninfo(site), autocommit=True)
-            break
+            return _open(conninfo(site), migrate=migrate)
         except psycopg.OperationalError as error:
             if not cluster or time.monotonic() > deadline:
                 raise DatabaseUnavailableError(f"cannot reach the database: {str(error).splitlines()[0]}") from error
             time.sleep(0.1)
+
+
+def _open(address: str, *, migrate: bool) -> psycopg.Connection:
+    conn = psycopg.connect(address, autocommit=True)
     try:
         conn.execute("SET timezone = 'UTC'; SET jit = off")
         if migrate:

@@ -1,14 +1,18 @@
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from skydiff import db
+from skydiff.db import migrate
+from skydiff.db.cluster import Cluster
 from skydiff.db.connection import private_cluster
 from skydiff.errors import SkydiffError
 from skydiff.site import Site
@@ -103,3 +107,34 @@ def test_root_works_in_another_users_private_home_or_says_why_not():
                 assert db.value(conn, "SELECT count(*) FROM frames") == 0
         finally:
             private_cluster(site).stop()
+
+
+def test_a_server_that_a_killed_process_was_starting_is_taken_as_it_is(private_site, monkeypatch):
+    cluster = private_cluster(private_site)
+    cluster.start()
+    answers, is_running = iter([False, False]), Cluster.is_running  # it had no socket yet
+    monkeypatch.setattr(Cluster, "is_running", lambda self: next(answers, is_running(self)))
+    monkeypatch.setattr("skydiff.db.cluster.LAUNCH_PATIENCE_S", 0)
+    with db.connect(private_site) as conn:
+        assert db.value(conn, "SELECT count(*) FROM frames") == 0
+
+
+def test_connecting_outlasts_a_crash_of_the_private_server(private_site, monkeypatch):
+    cluster = private_cluster(private_site)
+    crashes = [partial(cluster.stop, mode="immediate")]
+    pending = migrate.pending
+    monkeypatch.setattr(migrate, "pending", lambda conn: (crashes and crashes.pop()(), pending(conn))[1])
+    with db.connect(private_site) as conn:
+        assert (db.value(conn, "SELECT count(*) FROM frames"), crashes) == (0, [])
+
+
+def test_the_shell_hides_the_password_and_leaves_ctrl_c_to_psql(site, tmp_path):
+    (tmp_path / "skydiff.toml").write_text(f"[database]\nurl = '{db.conninfo(site)} password=secret'")
+    command = [sys.executable, "-P", "-m", "skydiff", "db", "shell", "--site", tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as shell:
+        print(r"\! tr '\0' ' ' < /proc/$PPID/cmdline; echo", file=shell.stdin, flush=True)
+        line = shell.stdout.readline()
+        shell.send_signal(signal.SIGINT)
+        assert "42" in shell.communicate("SELECT 6 * 7")[0]
+    assert shell.returncode == 0
+    assert "psql" in line and "secret" not in line

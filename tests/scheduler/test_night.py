@@ -14,6 +14,7 @@ import pytest
 
 from benchmarks import faults
 from pipeline.simulation import simulate_night
+from scheduler import daemon
 from skydiff import db
 from skydiff.simulate import Camera, bias_frame
 
@@ -148,6 +149,12 @@ def test_a_mistake_in_the_settings_stops_the_scheduler_at_once(site, configure, 
     result = cli("scheduler", "run", "--site", site.root)
     assert result.status == 2
     assert "did you mean 'threshold'" in result.err
+
+
+def test_the_scheduler_outlasts_a_connection_lost_as_it_starts(site, cli, monkeypatch):
+    faults = iter(["SELECT pg_terminate_backend(pg_backend_pid())"])
+    monkeypatch.setattr(daemon, "_take_over", lambda conn: conn.execute(next(faults, "SELECT")))
+    assert cli("scheduler", "run", "--site", site.root, "--until-idle").status == 0
 
 
 def test_random_faults_change_no_candidate(tmp_path):
