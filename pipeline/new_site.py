@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
@@ -40,6 +41,27 @@ def write_slurm_files(site: Site) -> None:
         }
         pieces = re.split(f"({'|'.join(words)})", (files("slurm") / name).read_text())
         write_new(site.root / "slurm" / name, "".join(words.get(piece, piece) for piece in pieces))
+
+
+def relocate_slurm_files(site: Site) -> list[str]:
+    """Name this site in files copied from another, and this Python if theirs is gone. Returns those that changed."""
+    paths = [path for name in QUOTING if (path := site.root / "slurm" / name).is_file()]
+    texts = {path: os.fsdecode(path.read_bytes()) for path in paths}
+    moves = {}
+    for key, word in re.findall(r"(?m)^(SITE|PYTHON)=(.+)$", texts.get(site.root / "slurm" / "job.sbatch", "")):
+        with suppress(ValueError):  # the operator has made it more than a path
+            (former,) = shlex.split(word, comments=True)
+            if key == "SITE" or (Path(former).is_absolute() and not Path(former).exists()):
+                moves[former] = str(site.root) if key == "SITE" else sys.executable
+    changed = []
+    for path, text in texts.items() if moves else ():
+        quote = QUOTING[path.name]
+        words = {quote(former): quote(now) for former, now in moves.items()}
+        pieces = re.split(rf"(?<=[\s=])({'|'.join(map(re.escape, words))})(?!\S)", text)
+        if (edited := "".join(words.get(piece, piece) for piece in pieces)) != text:
+            path.write_bytes(os.fsencode(edited))
+            changed.append(path.name)
+    return changed
 
 
 def create_site(folder: Path, *, camera: str = "simulator", frames: Sequence[Path] = ()) -> tuple[Site, list[str]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from pipeline.new_site import relocate_slurm_files
 from scheduler.operations import dumps
 from scheduler.operations.backup import named_files
 from scheduler.operations.outcomes import Outcome, attempt, some
@@ -111,13 +112,15 @@ def new_site(vault: Vault, snapshot: Snapshot, root: Path, *, url: str = "") -> 
     make_folder(root / "landing")
     (root / UNFINISHED).touch()
     yield _copy_out(vault, files, root)
+    if changed := relocate_slurm_files(Site(root)):
+        yield Outcome("slurm/", "ok", f"put this site's paths in {some(changed)}; install them as each says")
 
     address = url
     if not url:
         cluster = Cluster(root / "database")
         dumps.discard(cluster)
         cluster.start()
-        address = dumps.cluster_address(cluster)
+        address = cluster.address
     with psycopg.connect(address, autocommit=True) as conn:
         rows = dumps.load(conn, address, vault, snapshot)
         yield Outcome("database", "ok", f"{counted(rows, 'row')} of snapshot {snapshot.name}")
@@ -128,9 +131,6 @@ def new_site(vault: Vault, snapshot: Snapshot, root: Path, *, url: str = "") -> 
         written.chmod(vault.path(SETTINGS_FILE, settings).stat().st_mode & (0o700 if url else 0o777))
         written.write_text(text, encoding="utf-8")
         (root / UNFINISHED).unlink()
-    if str(root) != snapshot.site and (root / "slurm").is_dir():
-        remedy = "change it in the crontab, the service and the job script before you use them"
-        yield Outcome("slurm/", "warning", f"its files name the former folder, {snapshot.site}", remedy)
 
 
 def _cutouts(conn: psycopg.Connection, vault: Vault, night: str, part: dumps.Cutouts) -> Outcome:

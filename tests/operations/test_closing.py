@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import shutil
+import sys
 import tomllib
 from datetime import UTC, date, datetime, timedelta
 
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.new_site import write_slurm_files
 from scheduler.operations import closing, vault
 from scheduler.operations.restore import with_database
 from skydiff import db
@@ -165,6 +167,29 @@ def test_restoring_into_a_server_survives_a_damaged_file(observed, configure, ou
     assert found["files"]["status"] == "failed" and found["cutouts"]["status"] == "ok"
     before, after = contents(observed), contents(Site(tmp_path / "new"))
     assert len(after) == len(before) - 1 and all(before[key] == value for key, value in after.items())
+
+
+def test_a_restored_sites_scripts_name_its_own_folder_and_python(site, configure, outcomes, monkeypatch, tmp_path):
+    configure(QUICK)
+    with monkeypatch.context() as former:
+        former.setattr(sys, "executable", f"{site.root}/lost venv/python")
+        write_slurm_files(site)
+    own = f"0 9 * * * du {site.root}-logs\n"
+    with (site.root / "slurm/crontab").open("a") as crontab:
+        crontab.write(own)
+    (site.root / "slurm/job.sbatch").chmod(0o750)
+    outcomes("night", "close")
+    restored = Site(tmp_path / "it's 100% new")
+    try:
+        outcomes("night", "restore", "--to", restored.root)
+    finally:
+        Cluster(restored.root / "database").stop(mode="immediate")
+    assert (restored.root / "slurm/job.sbatch").stat().st_mode & 0o777 == 0o750
+    found = {path.name: path.read_text() for path in (restored.root / "slurm").iterdir()}
+    shutil.rmtree(restored.root / "slurm")
+    write_slurm_files(restored)
+    fresh = {path.name: path.read_text() for path in (restored.root / "slurm").iterdir()}
+    assert found == fresh | {"crontab": fresh["crontab"] + own}
 
 
 def test_a_new_database_cannot_push_out_the_backup(site, conn, configure, outcomes, clock):
