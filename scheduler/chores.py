@@ -10,6 +10,7 @@ from calib.store import find_calibration
 from pipeline.logs import event
 from skydiff import db
 from skydiff.cameras.profile import site_profile
+from skydiff.catalogs.store import Store
 from skydiff.db import jobs
 from skydiff.site import Site
 
@@ -26,6 +27,7 @@ STOCK = """SELECT (SELECT (count(*), sum(id)) FROM calibrations WHERE is_best),
 class Chores:
     def __init__(self, site: Site) -> None:
         self._site, self._profile = site, site_profile(site)
+        self._catalogs = Store(site).root
         self._intervals_s: dict[Chore, float] = {self.wake_frames: 2, self.queue_ensembles: 3}
         self._due_at = dict.fromkeys(self._intervals_s, 0.0)
         self._stock: Any = None
@@ -62,7 +64,7 @@ class Chores:
         self._considered |= {ccd["id"] for ccd in waiting}
 
     def _catalogs_changed_at(self) -> float:
-        return max((path.stat().st_mtime for path in (self._site.root / "catalogs").glob("[!.]*")), default=0.0)
+        return max((path.stat().st_mtime for path in self._catalogs.glob("[!.]*")), default=0.0)
 
     def _can_go_on(self, conn: psycopg.Connection, ccd: dict[str, Any], catalogs_changed_at: float) -> bool:
         if ccd["waits_for"] == "catalog":

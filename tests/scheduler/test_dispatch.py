@@ -3,10 +3,12 @@
 import pytest
 
 from pipeline.frames import register
+from scheduler.chores import Chores
 from scheduler.dispatch import Dispatcher
 from skydiff import db
 from skydiff.cameras.frames import read_frame
 from skydiff.cameras.profile import site_profile
+from skydiff.catalogs.store import Store
 from skydiff.errors import SkydiffError
 from skydiff.simulate import Camera, Sky, Visit, science_frame
 
@@ -124,3 +126,18 @@ def test_an_interrupted_manual_job_is_taken_up(site, conn, configure, runner, fr
     conn.execute("UPDATE jobs SET state = 'running', runner = 'manual' WHERE id = 1")
     turn(Dispatcher(site), conn)
     assert runner.submitted == [6, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("folder", ["catalogs", "elsewhere"])
+def test_a_new_catalogue_wakes_the_frames_that_wait_for_one(site, conn, configure, frames, folder):
+    configure(f"[catalogs]\nfolder = '{folder}'")
+    conn.execute(
+        """UPDATE jobs SET state = 'done'; UPDATE frames SET state = 'waiting';
+           UPDATE frame_ccds SET state = 'waiting', waits_for = 'catalog'"""
+    )
+    chores, queued = Chores(site), "SELECT count(*) FROM frames WHERE state = 'queued'"
+    chores.wake_frames(conn)
+    assert db.value(conn, queued) == 0
+    Store(site).write("stars", {"ra": [1.0], "dec": [2.0], "mag": [15.0]}, kind="star")
+    chores.wake_frames(conn)
+    assert db.value(conn, queued) == 5
