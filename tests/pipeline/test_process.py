@@ -114,6 +114,14 @@ def test_training_gets_the_sites_own_pairs(processed):
     assert science.data.shape == SHAPE
 
 
+def test_training_goes_on_without_a_lost_raw_frame(site, cli, capsys):
+    cli("process", *simulate_night(site, frames=2, ccds=1, shape=SHAPE), "--site", site.root)
+    lost = max(site.root.glob("raw/*/*"))
+    lost.unlink()
+    assert len(list(site_pairs(site, 2))) == 1
+    assert lost.name in capsys.readouterr().err
+
+
 def test_a_dead_ccd_and_bad_files_cost_nothing_else(site, cli, tmp_path):
     (path,) = simulate_night(site, frames=1, ccds=2, shape=SHAPE)
     (tmp_path / "short.fits").write_bytes(path.read_bytes()[:100_000])
