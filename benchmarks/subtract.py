@@ -1,18 +1,16 @@
 """`skydiff subtract` beside the classic chain on the same full-size pairs: CPU time, cold start, memory and scaling.
 
-usage: subtract.py [--classic PATH/classic.py] [--seed S]
+python -m benchmarks.subtract [--classic PATH/classic.py] [--seed S]
 The classic chain is a script that takes a folder with sci.fits and ref.fits and writes classic/times.json there.
 """
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
+
+from benchmarks.interfaces import harness
 
 FIELDS = {"plain": 900, "crowded": 15000}
 FURTHER = 6
@@ -28,20 +26,8 @@ write_exposure(Path(sys.argv[1], "ref.fits"), pair.reference)
 """
 
 
-@dataclass(order=True)
-class Cost:
-    cpu: float
-    wall: float
-    megabytes: float
-
-
 def run(*command):
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command} failed")
-    return Cost(usage.ru_utime + usage.ru_stime, time.perf_counter() - start, usage.ru_maxrss / 1024)
+    return harness.measure([sys.executable, *command])
 
 
 def skydiff(folder, images):
@@ -56,7 +42,7 @@ def skydiff(folder, images):
 def measure(folder, further, repeats):
     """One image from a cold start, many images, and the CPU time of each further one."""
     one, many = (min(skydiff(folder, images) for _ in range(repeats)) for images in (1, 1 + further))
-    return one, many, (many.cpu - one.cpu) / further
+    return one, many, (many.cpu_s - one.cpu_s) / further
 
 
 def main():
@@ -69,19 +55,19 @@ def main():
             folder = Path(scratch)
             run("-c", SIMULATE, folder, args.seed, 4096, 2048, stars)
             one, many, each = measure(folder, FURTHER, 3)
-            print(f"{name}: each further image {each:.3f} CPU s and {(many.wall - one.wall) / FURTHER:.3f} s wall")
+            print(f"{name}: each further image {each:.3f} CPU s and {(many.wall_s - one.wall_s) / FURTHER:.3f} s wall")
             print(
-                f"  one pair from a cold start {one.wall:.2f} s wall, {one.cpu:.2f} CPU s; peak {many.megabytes:.0f} MB"
+                f"  one pair, with start-up {one.wall_s:.2f} s wall, {one.cpu_s:.2f} CPU s; peak {many.peak_mb:.0f} MB"
             )
             if args.classic:
                 chain = run("-W", "ignore", args.classic, folder)
                 cpu = sum(json.loads((folder / "classic/times.json").read_text()).values())
                 print(f"  classic chain {cpu:.2f} CPU s ({cpu / each:.1f}x)")
-                print(f"  classic chain {chain.wall:.2f} s wall ({chain.wall / one.wall:.1f}x)")
+                print(f"  classic chain {chain.wall_s:.2f} s wall ({chain.wall_s / one.wall_s:.1f}x)")
     with tempfile.TemporaryDirectory() as scratch:
         run("-c", SIMULATE, scratch, args.seed, 10240, 8192, FIELDS["plain"])
         one, many, each = measure(Path(scratch), 2, 1)
-        print(f"ten times the area: each further image {each:.2f} CPU s; peak {many.megabytes:.0f} MB")
+        print(f"ten times the area: each further image {each:.2f} CPU s; peak {many.peak_mb:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -17,10 +17,11 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.interfaces.harness import SKYDIFF, Cost, Step, run
+from benchmarks.interfaces.tables import Result, table
 from skydiff.cli import build_parser
 
 ROOT = Path(__file__).parents[2]
-SUITES = sorted({path.stem for path in Path(__file__).parent.glob("[a-z]*.py")} - {"harness"})
+SUITES = sorted({path.stem for path in Path(__file__).parent.glob("[a-z]*.py")} - {"harness", "tables"})
 SIZES = ("small", "large")
 
 
@@ -47,21 +48,21 @@ def untimed() -> list[str]:
     return [" ".join(words) for words in COMMANDS if words not in timed]
 
 
-def one_pass(steps: list[Step], folder: Path, *, with_peers: bool) -> list[tuple[Cost, list[tuple[str, Cost]]]]:
+def one_pass(steps: list[Step], folder: Path, *, with_peers: bool) -> list[tuple[Cost, dict[str, Cost]]]:
     folder.mkdir()
     results = []
     try:
         for step in steps:
             cost = run(step, folder)
             peers = [peer for peer in step.peers if with_peers]
-            results.append((cost, [(peer.name, run(peer, folder)) for peer in peers]))
+            results.append((cost, {peer.name: run(peer, folder) for peer in peers}))
         return results
     finally:
         for settings in folder.parent.rglob("skydiff.toml"):
             subprocess.run([SKYDIFF, "db", "stop", "--site", settings.parent], capture_output=True)
 
 
-def rows(suite: str, size: str, *, warm_only: bool) -> Iterator[list[str]]:
+def measure_suite(suite: str, size: str, *, warm_only: bool) -> list[Result]:
     steps = steps_of(suite, size)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -71,20 +72,13 @@ def rows(suite: str, size: str, *, warm_only: bool) -> Iterator[list[str]]:
         subprocess.run([sys.executable, "-c", prepare], cwd=folder, check=True, stdout=subprocess.DEVNULL)
         if not warm_only:
             os.environ["NUMBA_CACHE_DIR"] = f"{folder}/kernels"
-        cold = [None] * len(steps) if warm_only else one_pass(steps, folder / "cold", with_peers=False)
+        cold = [(None, {})] * len(steps) if warm_only else one_pass(steps, folder / "cold", with_peers=False)
         warm = one_pass(steps, folder / "warm", with_peers=True)
-    for step, first, (cost, peers) in zip(steps, cold, warm, strict=True):
-        if step.timed:
-            beside = [f"{name}: {peer.cpu_s:.2f}, {peer.wall_s:.2f}, {peer.peak_mb:.0f}" for name, peer in peers]
-            name = " ".join(command_words(step)) if step.argv[0] == SKYDIFF else ""
-            figures = [f"{cost.cpu_s:.2f}", f"{cost.wall_s:.2f}", f"{cost.peak_mb:.0f}"]
-            yield [
-                f"`{name or step.name}`",
-                step.input or size,
-                f"{first[0].wall_s:.2f}" if first else "",
-                *figures,
-                "; ".join(beside),
-            ]
+    return [
+        Result(" ".join(command_words(step)) if command_words(step) else step.name, step.input, first, *again)
+        for step, (first, _), again in zip(steps, cold, warm, strict=True)
+        if step.timed
+    ]
 
 
 def main() -> None:
@@ -101,10 +95,8 @@ def main() -> None:
     os.environ.pop("SKYDIFF_SITE", None)
     os.environ["PYTHONPATH"] = str(ROOT)
     for suite in args.suites or SUITES:
-        print(f"\n| {suite} | Input | Cold s | CPU s | Wall s | MB | Peers: CPU s, wall s, MB |\n{'|---' * 7}|")
-        for size in [args.size] if args.size else SIZES:
-            for row in rows(suite, size, warm_only=args.warm_only):
-                print("|", " | ".join(row), "|", flush=True)
+        sizes = [measure_suite(suite, size, warm_only=args.warm_only) for size in ([args.size] if args.size else SIZES)]
+        print(f"\n### {suite}\n\n{table(*sizes)}", flush=True)
 
 
 COMMANDS = list(leaves(build_parser(None)))

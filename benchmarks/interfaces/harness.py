@@ -26,11 +26,12 @@ from typing import Any, NamedTuple
 SKYDIFF = str(Path(sys.executable).with_name("skydiff"))
 PR_SET_CHILD_SUBREAPER = 36
 _TIMED_CALL = """
-import time
+import os, time
 {setup}
-_cpu, _wall = time.process_time(), time.perf_counter()
+_used = lambda: time.process_time() + sum(os.times()[2:4])
+_cpu, _wall = _used(), time.perf_counter()
 {call}
-print("\\nthe call took", time.process_time() - _cpu, time.perf_counter() - _wall)
+print("\\nthe call took", _used() - _cpu, time.perf_counter() - _wall)
 """
 
 
@@ -61,7 +62,7 @@ def shell(name: str, line: str, input: str = "", **options: Any) -> Step:
 
 
 def python(name: str, setup: str, call: str, input: str = "", *, program: str = sys.executable, **options: Any) -> Step:
-    """The time is that of `call` alone, and the memory that of its whole process."""
+    """The time is that of `call` alone, with the programs that it runs, and the memory that of its whole process."""
     return Step(name, [program, "-c", _TIMED_CALL.format(setup=setup, call=call)], input, **options)
 
 

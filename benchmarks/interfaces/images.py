@@ -5,7 +5,6 @@ The classic chain runs if SKYDIFF_CLASSIC names its script, and HOTPANTS if it i
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
 from benchmarks.interfaces.harness import command, python, shell
@@ -35,7 +34,8 @@ def prepare(*, large):
 def steps(*, large):
     size = "{1} x {0}".format(*shape(large))
     script = os.environ.get("SKYDIFF_CLASSIC")
-    classic = [shell("the classic chain", f"{sys.executable} -W ignore {script} ..")] if script else []
+    load = f"import pathlib, runpy\nrun_chain = runpy.run_path({script!r})['run_chain']"
+    classic = [python("classic chain", load, "run_chain(pathlib.Path('..').resolve())")] if script else []
     hotpants = [shell("HOTPANTS", f"hotpants {FLAGS}")] if shutil.which("hotpants") else []
     read = "import skydiff\nscience, reference = map(skydiff.read_exposure, ['../sci.fits', '../ref.fits'])\n"
     subtracted = read + "reference = skydiff.Reference(reference)\nresult = skydiff.subtract(science, reference)"
