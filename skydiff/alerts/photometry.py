@@ -16,6 +16,10 @@ MJD_ZERO = 2400000.5
 MAGS_PER_RELATIVE_FLUX = 2.5 / math.log(10)
 
 
+def without_nulls(point: Point) -> Point:
+    return {name: value for name, value in point.items() if value is not None}
+
+
 def band_of(point: Point) -> str:
     return point.get("band") or BANDS.get(point.get("fid", 0), "")
 

@@ -1,3 +1,4 @@
 """The alert broker: ingest, enrich, filter and publish."""
 
 ROLES = ("ingest", "enrich", "filter", "publish")
+SURVEYS = ("ztf", "lsst", "skydiff")

@@ -12,8 +12,6 @@ import msgspec
 
 from skydiff.alerts.photometry import Point, band_of, flux_njy, programid_of
 
-__all__ = ["Alert", "ObjectPhotometry", "band_of", "merge_points"]
-
 SAME_TIME_DAYS = 1e-6
 MAX_BANDS = 16  # observed at one instant
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from skydiff.alerts.cutouts import SIZE
+from skydiff.broker import SURVEYS
 from skydiff.broker.alert import Alert
 from skydiff.broker.settings import REAL_BOGUS, BrokerSettings, ClassifierSettings
 from skydiff.errors import InputError
@@ -25,7 +26,7 @@ class Classifier(Protocol):
 
 
 class RealBogus:
-    surveys: Collection[str] = ("ztf", "lsst", "skydiff")
+    surveys: Collection[str] = SURVEYS
     cutout_shape: tuple[int, int] | None = (SIZE, SIZE)
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skydiff.broker import ROLES
-from skydiff.cli import add_json_option, add_site_option
+from skydiff.broker.arguments import Actions, add_limit_option, between, connect
 from skydiff.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,15 +19,6 @@ CHOSEN = """(%(ids)s::numeric[] = '{}' OR id = ANY (%(ids)s::numeric[])) AND (%(
     AND (%(name)s::text IS NULL OR name = %(name)s) AND (%(reason)s::text IS NULL OR reason = %(reason)s)"""
 
 
-def _count(low: int, high: int) -> Any:
-    def number(text: str) -> int:
-        if not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text} is not between {low} and {high}")
-        return int(text)
-
-    return number
-
-
 def _date(text: str) -> date:
     try:
         return date.fromisoformat(text)
@@ -37,14 +28,11 @@ def _date(text: str) -> date:
 
 def broker(parser: argparse.ArgumentParser) -> None:
     """Store, enrich and filter the alerts of this site, ZTF and Rubin."""
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    actions = Actions(parser)
 
     def command(name: str, run: Any, *, schemas: bool = False, table: bool = True) -> argparse.ArgumentParser:
-        sub = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        sub = actions.add(name, run.__doc__, table=table)
         sub.set_defaults(run=run, since=None)
-        add_site_option(sub)
-        if table:
-            add_json_option(sub)
         if schemas:
             sub.add_argument(
                 "--schemas", type=Path, action="append", default=[], metavar="DIR", help="a folder of Rubin's schemas"
@@ -53,19 +41,19 @@ def broker(parser: argparse.ArgumentParser) -> None:
 
     sub = command("run", _run, schemas=True, table=False)
     for role in ROLES:
-        sub.add_argument(f"--{role}", type=_count(0, 128), metavar="N", help=f"{role} workers (default: 1)")
+        sub.add_argument(f"--{role}", type=between(0, 128), metavar="N", help=f"{role} workers (default: 1)")
     sub.add_argument("--since", type=_date, metavar="DATE", help="read nightly topics from this UTC date on")
-    sub.add_argument("--metrics-port", type=_count(0, 65535), metavar="PORT", help="serve Prometheus metrics")
+    sub.add_argument("--metrics-port", type=between(0, 65535), metavar="PORT", help="serve Prometheus metrics")
     sub.add_argument("--until-idle", action="store_true", help="work in one process, and stop when nothing is left")
 
     sub = command("replay", _replay, schemas=True)
     sub.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="Avro files, folders or tar archives")
-    sub.add_argument("--workers", type=_count(1, 128), metavar="N", help="processes (default: one a core, up to 8)")
+    sub.add_argument("--workers", type=between(1, 128), metavar="N", help="processes (default: one a core, up to 8)")
 
     command("status", _status)
 
     listing = command("failed", _failed)
-    listing.add_argument("--limit", type=_count(1, 10**9), default=50, help="show the latest N (default: 50)")
+    add_limit_option(listing, 50)
     listing.add_argument("--export", type=Path, metavar="DIR", help="also write each message as DIR/ID.avro")
     listing.add_argument("--discard", action="store_true", help="forget the failures that are shown")
     for sub in (listing, command("retry", _retry, schemas=True)):
@@ -75,7 +63,7 @@ def broker(parser: argparse.ArgumentParser) -> None:
         sub.add_argument("--reason", help="only those with this reason")
 
     sub = command("prune", _prune)
-    sub.add_argument("--days", type=_count(0, 100_000), required=True, help="keep those received in the last N days")
+    sub.add_argument("--days", type=between(0, 100_000), required=True, help="keep those received in the last N days")
 
 
 def _plan(args: argparse.Namespace) -> Plan:
@@ -83,13 +71,6 @@ def _plan(args: argparse.Namespace) -> Plan:
     from skydiff.site import Site
 
     return Plan(Site.find(args.site), tuple(folder.resolve() for folder in args.schemas), args.since)
-
-
-def _connect(args: argparse.Namespace) -> Any:
-    from skydiff import db
-    from skydiff.site import Site
-
-    return db.connect(Site.find(args.site))
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -106,7 +87,7 @@ def _run(args: argparse.Namespace) -> int:
     counts = {role: getattr(settings, f"{role}_workers") if n is None else n for role, n in asked.items()}
     if not any(counts.values()):
         raise InputError("no workers were asked for")
-    _connect(args).close()
+    connect(args).close()
     with ExitStack() as stack:
         if port := settings.metrics_port if args.metrics_port is None else args.metrics_port:
             stack.enter_context(serving_metrics(plan.site, settings.metrics_host, port))
@@ -146,7 +127,7 @@ def _status(args: argparse.Namespace) -> None:
     from skydiff.broker import metrics
     from skydiff.console import print_json, print_table
 
-    with _connect(args) as conn:
+    with connect(args) as conn:
         counts = [row for row in metrics.count_rows(conn) if row.pop("unit") == "alerts"]
         tables = {
             "workers": metrics.worker_rows(conn),
@@ -167,7 +148,7 @@ def _failed(args: argparse.Namespace) -> None:
     from skydiff.console import print_table
     from skydiff.io.atomic import atomic_path, make_folder
 
-    with _connect(args) as conn:
+    with connect(args) as conn:
         rows = db.rows(
             conn,
             f"""SELECT id, date_trunc('second', failed_at) AS failed_at, step, name, reason, source, CASE step
@@ -193,7 +174,7 @@ def _retry(args: argparse.Namespace) -> None:
     from skydiff.broker.replay import retry
 
     plan = _plan(args)
-    with _connect(args) as conn:
+    with connect(args) as conn:
         ids = [id_ for (id_,) in conn.execute(f"SELECT id FROM broker_failures WHERE {CHOSEN} ORDER BY id", vars(args))]
         if unknown := set(args.ids) - set(ids):
             raise InputError(f"no failure has the id {min(unknown)}")
@@ -206,7 +187,7 @@ def _prune(args: argparse.Namespace) -> None:
     """Remove the cutouts of old alerts, which take most of the space. The alerts stay."""
     from skydiff.console import print_table
 
-    with _connect(args) as conn:
+    with connect(args) as conn:
         removed = conn.execute(
             """DELETE FROM broker_cutouts USING broker_alerts a
                WHERE a.id = alert_id AND received_at < now() - make_interval(days => %s)

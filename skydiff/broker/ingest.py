@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from psycopg import Connection, errors
 
-from skydiff.alerts.photometry import band_of, programid_of
+from skydiff.alerts.photometry import band_of, programid_of, without_nulls
 from skydiff.alerts.reading import Message, Readable, Unreadable, read_message
 from skydiff.alerts.schemas import SchemaStore
 from skydiff.alerts.surveys import Packet
@@ -67,7 +67,7 @@ def _new_packets(conn: Connection, survey: str, packets: Sequence[Packet]) -> li
 
 def _object_row(packets: list[Packet], stored: tuple[Any, ...] | None) -> tuple[Any, ...]:
     """The row of broker_objects after these alerts."""
-    history = [{name: value for name, value in p.candidate.items() if value is not None} for p in packets]
+    history = [without_nulls(packet.candidate) for packet in packets]
     history += chain.from_iterable(packet.history for packet in packets)
     forced = list(chain.from_iterable(packet.forced for packet in packets))
     seen = [(packet.candidate["jd"], packet.candidate["ra"], packet.candidate["dec"]) for packet in packets]

@@ -1,11 +1,13 @@
 """The [broker] settings."""
 
 import math
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from skydiff.alerts.settings import KafkaSettings, Topic
+from skydiff.errors import InputError
 from skydiff.site import Site
 
 MAX_BATCH = 1000
@@ -51,6 +53,14 @@ class BrokerSettings(Struct, forbid_unknown_fields=True):
     folder: str = "filtered/{filter}/{date}"
     kafka: KafkaSettings | None = None
     topic: Topic = "skydiff-filter-{filter}"
+
+
+def check_name(name: str, what: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
+        raise InputError(
+            f"{name[:120]!r} cannot name {what}: use up to 100 letters, digits, '_', '.' and '-', "
+            "starting with a letter or digit"
+        )
 
 
 def broker_settings(site: Site) -> BrokerSettings:

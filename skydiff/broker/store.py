@@ -7,6 +7,7 @@ import msgspec
 from psycopg import Connection
 
 from skydiff.alerts.photometry import Cutouts
+from skydiff.broker import SURVEYS
 from skydiff.broker.alert import Alert, ObjectPhotometry
 
 # How many alerts are in memory at once. A Rubin alert with a year's history takes 2 MB.
@@ -68,7 +69,7 @@ def stored_alerts(
                AND (%(object_id)s::text IS NULL OR object_id = %(object_id)s)
            ORDER BY id DESC LIMIT %(limit)s""",
         {
-            "surveys": [survey] if survey else ["ztf", "lsst", "skydiff"],
+            "surveys": [survey] if survey else list(SURVEYS),
             "candid": candid,
             "object_id": object_id,
             "limit": limit,

@@ -13,10 +13,11 @@ from multiprocessing.process import BaseProcess
 from skydiff import db
 from skydiff.broker.announce import Announce
 from skydiff.broker.failures import log
-from skydiff.broker.serving import drain, serve
+from skydiff.broker.serving import rounds, serve
 from skydiff.broker.step import Step
 from skydiff.broker.workers import Plan, tune_process
 from skydiff.cli import report
+from skydiff.console import progress
 from skydiff.errors import InputError
 
 RESTART_PAUSE_S = 1.0
@@ -95,7 +96,7 @@ def run_until_idle(plan: Plan, counts: Mapping[str, int]) -> None:
         quiet_s = QUIET_STREAM_S if counts["ingest"] and steps[0].settings.streams else 0.0
         last_work = time.monotonic()
         while True:
-            if drain(conn, steps):
+            if sum(progress(rounds(conn, steps), "Batches")):
                 last_work = time.monotonic()
             if time.monotonic() - last_work >= quiet_s:
                 return

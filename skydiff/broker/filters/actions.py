@@ -11,6 +11,7 @@ from typing import Any
 from psycopg import Connection
 
 from skydiff import db
+from skydiff.broker.arguments import connect
 from skydiff.broker.filters import dialects, store, trial
 from skydiff.broker.filters.bank import StoredFilter
 from skydiff.broker.filters.mongo.values import InvalidFilter
@@ -22,10 +23,6 @@ from skydiff.errors import InputError
 from skydiff.site import Site
 
 CLAUSE_WIDTH = 110
-
-
-def connect(args: Namespace) -> Connection:
-    return db.connect(Site.find(args.site))
 
 
 def owner_of(args: Namespace) -> str:

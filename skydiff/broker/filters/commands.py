@@ -3,13 +3,7 @@
 import argparse
 import re
 
-from skydiff.cli import add_json_option, add_site_option
-
-SURVEYS = ("ztf", "lsst", "skydiff")
-
-
-def survey(text: str) -> str:
-    return "lsst" if text.lower() == "rubin" else text.lower()
+from skydiff.broker.arguments import Actions, add_limit_option, add_survey_option, between, printable
 
 
 def programme_list(text: str) -> list[int]:
@@ -17,18 +11,6 @@ def programme_list(text: str) -> list[int]:
     if not all(re.fullmatch(r"[0-9]{1,9}", word) for word in words):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of programme ids, such as 1,2")
     return list(map(int, words))
-
-
-def positive(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999999")
-    return int(text)
-
-
-def printable(text: str) -> str:
-    if not text.strip() or not text.isprintable() or len(text) > 1000:
-        raise argparse.ArgumentTypeError("needs one line of text, of at most 1,000 characters")
-    return text.strip()
 
 
 def run(args: argparse.Namespace) -> None:
@@ -39,15 +21,13 @@ def run(args: argparse.Namespace) -> None:
 
 def filter_(parser: argparse.ArgumentParser) -> None:
     """Add, try and switch alert filters, written as MongoDB aggregation pipelines."""
-    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    actions = Actions(parser)
     parser.set_defaults(run=run)
 
     def action(name: str, summary: str, subject: str | None = None, meaning: str = "") -> argparse.ArgumentParser:
-        sub = actions.add_parser(name, help=summary, description=summary)
+        sub = actions.add(name, summary)
         if subject:
             sub.add_argument(subject, metavar=subject.upper(), help=meaning or "the filter's name")
-        add_site_option(sub)
-        add_json_option(sub)
         return sub
 
     add = action("add", "check a filter and store it, or its next version", "file", "a JSON list of stages")
@@ -60,7 +40,7 @@ def filter_(parser: argparse.ArgumentParser) -> None:
     on = action("on", "switch a filter on, or go back to one of its versions", "name")
     action("off", "switch a filter off", "name")
     test = action("test", "replay stored alerts through a filter, keeping nothing", "filter", "its name, or a file")
-    test.add_argument("--limit", type=positive, default=10_000, help="how many of the latest alerts (default: 10000)")
+    add_limit_option(test, 10_000)
     test.add_argument("--alert", "--candid", type=int, metavar="CANDID", help="say why this alert passed or failed")
     test.add_argument("--object", type=printable, metavar="ID", help="the same for each alert of this object")
     grant = action("grant", "set the programmes that an owner may see")
@@ -68,9 +48,9 @@ def filter_(parser: argparse.ArgumentParser) -> None:
     grant.add_argument("--programids", type=programme_list, required=True, metavar="1,2", help="replaces the old list")
     action("owners", "list the owners and their programmes")
     for sub in (show, on, test):
-        sub.add_argument("--version", type=positive, help="default: the one in use")
+        sub.add_argument("--version", type=between(1), help="default: the one in use")
     for sub in (add, test):
-        sub.add_argument("--survey", type=survey, choices=SURVEYS, required=sub is add, help="whose alerts it reads")
+        add_survey_option(sub, "whose alerts it reads", required=sub is add)
         sub.add_argument("--dialect", type=str.lower, choices=("boom", "fritz"), help="default: inferred")
         sub.add_argument("--owner", type=printable, help="default: your login name")
         sub.add_argument("--programids", type=programme_list, metavar="1,2", help="default: all the owner may see")

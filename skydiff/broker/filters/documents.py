@@ -16,11 +16,12 @@ from skydiff.alerts.photometry import (
     programid_of,
     to_magnitude,
     to_njy,
+    without_nulls,
 )
+from skydiff.broker.alert import SAME_TIME_DAYS
 
 BOOM_HISTORY_DAYS = 365
 FORCED_DETECTION_SNR = 3
-SAME_EPOCH_DAYS = 1e-6
 PHOTOMETRY = (
     ("magpsf", "sigmapsf", "snr_psf", "psfFlux", "psfFluxErr"),
     ("magap", "sigmagap", "snr_ap", "apFlux", "apFluxErr"),
@@ -62,10 +63,6 @@ class PlainAlert:
     classifications: Document = field(default_factory=dict)
     properties: Document = field(default_factory=dict)
     extra: Document = field(default_factory=dict)
-
-
-def without_nulls(point: Document) -> Document:
-    return {name: value for name, value in point.items() if value is not None}
 
 
 def boom_point(point: Document) -> Document:
@@ -120,13 +117,13 @@ class View:
         self.alert, self.programids = alert, programids
 
     def visible(self, points: list[Document]) -> list[Document]:
-        latest, allowed = self.alert.candidate["jd"] + SAME_EPOCH_DAYS, self.programids
+        latest, allowed = self.alert.candidate["jd"] + SAME_TIME_DAYS, self.programids
         return [point for point in points if point["jd"] <= latest and programid_of(point) in allowed]
 
     @cached_property
     def earlier(self) -> list[Document]:
         """Detections and upper limits, less the alert's own point."""
-        since, band = self.alert.candidate["jd"] - SAME_EPOCH_DAYS, band_of(self.alert.candidate)
+        since, band = self.alert.candidate["jd"] - SAME_TIME_DAYS, band_of(self.alert.candidate)
         return [point for point in self.visible(self.alert.history) if point["jd"] < since or band_of(point) != band]
 
     @cached_property

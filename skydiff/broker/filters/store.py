@@ -1,7 +1,6 @@
 """Filters in the database: their versions, owners, permissions and switches."""
 
 import json
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -11,24 +10,16 @@ from skydiff import db
 from skydiff.alerts.photometry import PUBLIC
 from skydiff.broker.filters.bank import FilterBank, StoredFilter
 from skydiff.broker.filters.compiled import CompiledFilter
+from skydiff.broker.settings import check_name
 from skydiff.errors import InputError
 from skydiff.site import suggestion
 
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 FILTERS = """
     SELECT f.id, f.name, f.survey, f.owner, f.active, f.active_version AS version, v.dialect,
         ARRAY(SELECT p FROM unnest(o.programids) p WHERE f.programids IS NULL OR p = ANY (f.programids) ORDER BY p)
             AS programids
     FROM filters f JOIN filter_owners o ON o.name = f.owner
         JOIN filter_versions v ON v.filter_id = f.id AND v.version = f.active_version"""
-
-
-def check_name(name: str, what: str) -> None:
-    if not NAME.fullmatch(name):
-        raise InputError(
-            f"{name[:120]!r} cannot name {what}: use up to 100 letters, digits, '_', '.' and '-', "
-            "starting with a letter or digit"
-        )
 
 
 def grant(conn: Connection, owner: str, programids: Collection[int]) -> None:

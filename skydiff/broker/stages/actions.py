@@ -9,6 +9,7 @@ from typing import Any
 
 from skydiff import db
 from skydiff.alerts.photometry import MJD_ZERO
+from skydiff.broker.arguments import connect
 from skydiff.broker.stages.properties import WRITABLE, Property
 from skydiff.broker.stages.running import StageRunner, site_plan
 from skydiff.broker.stages.sources import ExternalAlert
@@ -74,14 +75,14 @@ def test(args: Namespace) -> None:
 def rare(args: Namespace) -> None:
     query = """SELECT survey, object_id, candid, jd, stage, reason FROM stage_writes
                WHERE decision = 'rare' ORDER BY id DESC LIMIT %s"""
-    with db.connect(Site.find(args.site)) as conn:
+    with connect(args) as conn:
         print_table(db.rows(conn, query, [args.limit]), as_json=args.json, title="Rare alerts")
 
 
 def history(args: Namespace) -> None:
     query = """SELECT candid, jd, stage, level, number, decision, reason, written, replicas, combos
                FROM stage_writes WHERE object_id = %s ORDER BY jd, id"""
-    with db.connect(Site.find(args.site)) as conn:
+    with connect(args) as conn:
         rows = db.rows(conn, query, [args.object])
     for row in () if args.json else rows:
         row["written"] = ", ".join(f"{key} = {json.dumps(item[0])}" for key, item in (row["written"] or {}).items())
@@ -124,9 +125,8 @@ def read_events(path: Path, source: str) -> list[ExternalAlert]:
 
 
 def external(args: Namespace) -> None:
-    site = Site.find(args.site)
     events = read_events(Path(args.file), args.source)
-    with db.connect(site) as conn:
+    with connect(args) as conn:
         add_external(conn, events)
     rows = [{key: getattr(event, key) for key in ("name", "jd", "ra", "dec", "radius_arcsec")} for event in events]
     if args.json:

@@ -5,15 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from skydiff.alerts.photometry import MAGS_PER_RELATIVE_FLUX, Point, band_of, is_magnitude, is_positive, programid_of
+from skydiff.broker.features import COLOUR_SPAN_DAYS
 from skydiff.broker.filters.documents import galactic
 from skydiff.broker.stages.properties import Property
 from skydiff.broker.stages.state import Case, Unit
 
-COLOUR_SPAN_DAYS = 1.5
 NO_VALUE = -999
 MIN_REDSHIFT = 0.002  # below it, a galaxy's own motion swamps the Hubble flow
 MPC_PER_REDSHIFT = 299_792.458 / 70
-ARCSEC_PER_RADIAN = 206_264.806
 
 
 def base(key: str, kind: type, doc: str, read: Callable[[Any], Any]) -> Property:
@@ -96,7 +95,7 @@ def distance_mpc(unit: Unit) -> float | None:
     if stated and stated > 0:
         return stated
     if offset_kpc and (arcsec := column("separation_arcsec")(unit)):
-        angular = offset_kpc / 1000 * ARCSEC_PER_RADIAN / arcsec
+        angular = offset_kpc / 1000 / math.radians(arcsec / 3600)
         return angular * (1 + (redshift(unit) or angular / MPC_PER_REDSHIFT)) ** 2
     return z * MPC_PER_REDSHIFT if (z := redshift(unit)) and z > MIN_REDSHIFT else None
 
@@ -105,7 +104,7 @@ def offset_kpc(unit: Unit) -> float | None:
     known, arcsec, mpc = column("distance_kpc")(unit), column("separation_arcsec")(unit), distance_mpc(unit)
     if known is not None or arcsec is None or mpc is None or unit.hidden("ES"):
         return known
-    return 1000 * mpc * arcsec / ARCSEC_PER_RADIAN
+    return 1000 * mpc * math.radians(arcsec / 3600)
 
 
 PROPERTIES = [

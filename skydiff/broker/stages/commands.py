@@ -2,8 +2,7 @@
 
 import argparse
 
-from skydiff.broker.filters.commands import SURVEYS, positive, printable, survey
-from skydiff.cli import add_json_option, add_site_option
+from skydiff.broker.arguments import Actions, add_limit_option, add_survey_option, printable
 
 
 def run(args: argparse.Namespace) -> None:
@@ -14,22 +13,14 @@ def run(args: argparse.Namespace) -> None:
 
 def stage(parser: argparse.ArgumentParser) -> None:
     """List and try the broker's Python stages, and see what they found."""
-    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    action = Actions(parser).add
     parser.set_defaults(run=run)
-
-    def action(name: str, summary: str) -> argparse.ArgumentParser:
-        sub = actions.add_parser(name, help=summary, description=summary)
-        add_site_option(sub)
-        add_json_option(sub)
-        return sub
-
     action("list", "check the site's stages and list them in the order in which they run")
     action("properties", "list the properties of every context")
     test = action("test", "run the stages on stored alerts, keeping nothing")
-    test.add_argument("--survey", type=survey, choices=SURVEYS, help="default: all")
-    test.add_argument("--limit", type=positive, default=10_000, help="how many of the latest alerts (default: 10000)")
-    rare = action("rare", "list the latest alerts that a stage marked as rare")
-    rare.add_argument("--limit", type=positive, default=100, help="default: 100")
+    add_survey_option(test, "default: all")
+    add_limit_option(test, 10_000)
+    add_limit_option(action("rare", "list the latest alerts that a stage marked as rare"), 100)
     history = action("history", "show all that the stages wrote for an object")
     history.add_argument("object", type=printable, metavar="OBJECT", help="its id, such as ZTF20aacbyec")
     external = action("external", "store another telescope's events, for stages to combine with alerts")

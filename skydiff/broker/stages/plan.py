@@ -11,7 +11,7 @@ from typing import Any
 
 from skydiff.alerts.photometry import programid_of
 from skydiff.broker.filters.documents import Alert
-from skydiff.broker.filters.store import check_name
+from skydiff.broker.settings import check_name
 from skydiff.broker.stages import builtin
 from skydiff.broker.stages.contexts import StageAlert
 from skydiff.broker.stages.properties import Property, schema_of

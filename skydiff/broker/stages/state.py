@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from skydiff.alerts.photometry import PUBLIC, Point, is_magnitude, is_positive, programid_of
-from skydiff.broker.filters.documents import SAME_EPOCH_DAYS, Alert, PlainAlert, View
+from skydiff.broker.alert import SAME_TIME_DAYS
+from skydiff.broker.filters.documents import Alert, PlainAlert, View
 from skydiff.broker.stages.properties import CAMERA, NA, WRITABLE, Property, or_na
 from skydiff.broker.stages.sources import EXTENDED, POINT, AstroObject, Entry, ExternalAlert, Surroundings
 
@@ -81,7 +82,7 @@ class Case:
     @cached_property
     def past(self) -> list[Entry]:
         """What stages wrote for earlier alerts at this locus, oldest alert first."""
-        before, allowed = self.candidate["jd"] - SAME_EPOCH_DAYS, self.view.programids
+        before, allowed = self.candidate["jd"] - SAME_TIME_DAYS, self.view.programids
         entries = self.surroundings.past(self.alert)
         return sorted((e for e in entries if e.jd < before and e.programid in allowed), key=lambda entry: entry.jd)
 
@@ -95,14 +96,14 @@ class Case:
         """The locus's earlier detections as camera alerts, each with its replicas and final values."""
         by_time: dict[int, list[Entry]] = {}
         for entry in self.past:
-            by_time.setdefault(round(entry.jd / SAME_EPOCH_DAYS), []).append(entry)
+            by_time.setdefault(round(entry.jd / SAME_TIME_DAYS), []).append(entry)
         cases = []
         for point in self.detections[:-1]:
             own = self.alert
             alert = PlainAlert(point, own.survey, point.get("candid", 0), own.object_id, own.history, own.forced)
             cases.append(case := Case(alert, self.schema, self.surroundings))
             replicas: dict[int, Unit] = {}
-            for entry in by_time.get(round(point["jd"] / SAME_EPOCH_DAYS), ()):
+            for entry in by_time.get(round(point["jd"] / SAME_TIME_DAYS), ()):
                 for number, found in (entry.replicas or {}).items():
                     replicas[int(number)] = Unit("replica", int(number), AstroObject(*found) if found else None)
                 unit = {"camera": case.camera, "replica": replicas.get(entry.number)}.get(entry.level)
