@@ -2,7 +2,10 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from operator import length_hint
 from typing import Any
 
 
@@ -32,13 +35,36 @@ def print_table(rows: Sequence[Mapping[str, Any]], *, as_json: bool = False, tit
     console.print(table)
 
 
-def progress[T](items: Iterable[T], description: str, *, total: int | None = None) -> Iterator[T]:
-    """Yield the items, with a progress bar when standard error is a terminal."""
-    if not sys.stderr.isatty():
-        yield from items
-        return
+@cache
+def _standard_error() -> Any:
+    """One console for all bars, so that they nest."""
     from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import track
 
-    yield from track(items, escape(description), total=total, console=Console(stderr=True), transient=True)
+    return Console(stderr=True)
+
+
+@contextmanager
+def progress_bar(description: str, total: float | None = None) -> Iterator[Callable[..., None]]:
+    """A bar on standard error, if that is a terminal, and the function that moves it.
+
+    That takes `advance`, `completed`, `total` or `description`. Without a total, the bar shows only that work goes on.
+    """
+    if not sys.stderr.isatty():
+        yield lambda **_: None
+        return
+    from rich import progress
+
+    label = progress.TextColumn("{task.description}", markup=False)
+    columns = label, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn()
+    # Redirected output would move from standard output to the bar's stream.
+    bars = progress.Progress(*columns, console=_standard_error(), transient=True, redirect_stdout=sys.stdout.isatty())
+    with bars:
+        yield partial(bars.update, bars.add_task(description, total=total))
+
+
+def progress[T](items: Iterable[T], description: str, *, total: int | None = None) -> Iterator[T]:
+    """Yield the items under a progress bar."""
+    with progress_bar(description, total or length_hint(items) or None) as update:
+        for item in items:
+            yield item
+            update(advance=1)

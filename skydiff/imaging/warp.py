@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -66,10 +67,14 @@ class Mapping:
     def points(self, xy: Vector) -> Vector:
         return np.column_stack(self(*xy.T))
 
+    @cached_property
+    def backwards(self) -> Callable[[Vector], Vector]:
+        """The way back, for any (N, 2) points."""
+        return least_squares(self.grid.reshape(-1, 2), self.nodes, min(5, min(self.grid.shape[:2]) - 1))
+
     def inverse(self, shape: tuple[int, int]) -> Mapping:
         """The way back, for the other image, whose shape this is."""
-        degree = min(5, min(self.grid.shape[:2]) - 1)
-        return Mapping.from_function(least_squares(self.grid.reshape(-1, 2), self.nodes, degree), shape)
+        return Mapping.from_function(self.backwards, shape)
 
     @property
     def area(self) -> float:
