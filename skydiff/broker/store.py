@@ -60,9 +60,15 @@ def load_cutouts(conn: Connection, ids: Sequence[int]) -> dict[int, Cutouts]:
 
 
 def stored_alerts(
-    conn: Connection, survey: str | None = None, *, limit: int, candid: int | None = None, object_id: str | None = None
+    conn: Connection,
+    survey: str | None = None,
+    *,
+    limit: int,
+    candid: int | None = None,
+    object_id: str | None = None,
+    oldest_first: bool = False,
 ) -> Iterator[Alert]:
-    """The latest alerts to arrive, newest first."""
+    """The latest alerts to arrive, newest first unless asked otherwise."""
     ids = conn.execute(
         """SELECT id FROM broker_alerts
            WHERE survey = ANY (%(surveys)s) AND (%(candid)s::numeric IS NULL OR candid = %(candid)s)
@@ -76,5 +82,5 @@ def stored_alerts(
         },
         prepare=False,
     ).fetchall()
-    for chunk in batched((id_ for (id_,) in ids), CHUNK, strict=False):
-        yield from reversed(load_alerts(conn, chunk))
+    for chunk in batched(sorted((id_ for (id_,) in ids), reverse=not oldest_first), CHUNK, strict=False):
+        yield from load_alerts(conn, chunk)[:: 1 if oldest_first else -1]

@@ -62,6 +62,13 @@ def test_history_carries_over_batches_and_cannot_be_changed(write_stages, replay
             conn.execute(statement)
 
 
+def test_a_trial_carries_a_locus_through_all_its_alerts_in_order(write_stages, replay, run):
+    replay(*(made.alert(n, "ZTFa" if n in (1, 1001) else None, jd=made.JD + n) for n in range(1, 1002)))
+    write_stages(f"{VISITS}    if alert.LA.Visits == 2:\n        alert.markAsRare(alert.CA.Candid)\n")
+    [visits] = [row for row in run("stage", "test").json["stages"] if row["stage"] == "visits"]
+    assert (visits["rare"], visits["example"]) == (1, "ZTFa: 1001")
+
+
 def test_a_stage_that_throws_is_set_aside_and_can_be_replayed(write_stages, replay, run, cli, site):
     code = f"""{VISITS}
 @stage

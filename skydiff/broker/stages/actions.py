@@ -14,7 +14,7 @@ from skydiff.broker.stages.properties import WRITABLE, Property
 from skydiff.broker.stages.running import StageRunner, site_plan
 from skydiff.broker.stages.sources import ExternalAlert
 from skydiff.broker.stages.storage import add_external
-from skydiff.broker.store import stored_alerts
+from skydiff.broker.store import CHUNK, stored_alerts
 from skydiff.console import print_json, print_table, progress
 from skydiff.errors import InputError
 from skydiff.site import Site
@@ -56,8 +56,8 @@ def test(args: Namespace) -> None:
         name: {"stage": name, "diverted": 0, "rare": 0, "errors": 0, "example": None} for name in runner.names
     }
     with db.connect(site) as conn:
-        alerts = progress(stored_alerts(conn, args.survey, limit=args.limit), "Replaying")
-        for batch in batched(alerts, 1000, strict=False):
+        alerts = progress(stored_alerts(conn, args.survey, limit=args.limit, oldest_first=True), "Replaying")
+        for batch in batched(alerts, CHUNK, strict=False):
             staged = runner.run(conn, batch, keep=False)
             tested += len(batch)
             events = [(found.stage, found.kind, found.alert, found.reason) for found in staged.decisions]

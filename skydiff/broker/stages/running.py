@@ -89,6 +89,7 @@ class StageRunner:
         self.stages = {item.name: item for item in self.plan.stages}
         self.names = list(self.stages)
         self.time_limit_s = site.settings("stages", StageSettings).time_limit_s
+        self._unkept: dict[tuple[str, str], list[Entry]] = {}
 
     def category(self, catalog: str) -> str:
         """The kind of a catalogue, by the name under which its matches appear."""
@@ -102,10 +103,12 @@ class StageRunner:
         """Process alerts in order of time, and append what the stages wrote, in the caller's transaction.
 
         With `only`, the earlier stages run again to rebuild what those need, but only the named ones, and the ones
-        that wait for them, are recorded.
+        that wait for them, are recorded. Without `keep`, what was written is remembered only by this runner.
         """
         recorded = self.stages.keys() if only is None else self.plan.with_followers(only)
         surroundings = storage.StoredSurroundings(conn, alerts, self.category)
+        if not keep:
+            surroundings.entries = self._unkept
         staged, entries, overruns = Staged[A]([], []), list[Entry](), dict.fromkeys(self.names, 0)
         with alarm(self.time_limit_s) as limit_s:
             for alert in sorted(alerts, key=lambda alert: alert.candidate["jd"]):
