@@ -15,7 +15,8 @@ from pipeline.ledger import OPEN
 from pipeline.selection import storable
 from pipeline.settings import pipeline_settings
 from skydiff import db
-from skydiff.cameras.frames import Frame, night_of, read_frame
+from skydiff.cameras.frames import Frame, read_frame
+from skydiff.cameras.nights import night_of
 from skydiff.cameras.profile import Profile, site_profile
 from skydiff.db import jobs
 from skydiff.db.writing import as_json, insert, update

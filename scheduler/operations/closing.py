@@ -18,7 +18,7 @@ from scheduler.operations.retention import Retention
 from scheduler.operations.settings import backup_folder, check, night_settings
 from scheduler.operations.vault import Vault, sweep
 from skydiff import db
-from skydiff.cameras.frames import night_of
+from skydiff.cameras.nights import night_of
 from skydiff.cameras.profile import site_profile
 from skydiff.console import progress
 from skydiff.db.writing import as_json

@@ -5,7 +5,7 @@ from datetime import date
 import psycopg
 
 from skydiff import db
-from skydiff.cameras.frames import night_of
+from skydiff.cameras.nights import night_of
 from skydiff.cameras.profile import site_profile
 from skydiff.plots.nights import Nights, Row, night_summary
 from skydiff.plots.timing import timing_report

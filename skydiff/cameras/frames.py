@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from datetime import date, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skydiff.cameras.cards import Cards, CommentedCards, as_tuple, first_positive, first_value, numbers
+from skydiff.cameras.cards import Cards, CommentedCards, as_tuple, comment, first_positive, first_value, numbers
 from skydiff.cameras.layout import find_ccds
+from skydiff.cameras.nights import night_of
 from skydiff.cameras.pointing import find_pointing, find_scale, galactic_latitude
 from skydiff.cameras.profile import Profile
 from skydiff.cameras.times import find_time, to_mjd
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from astropy.io.fits import HDUList
 
 MAX_EXPOSURE_S = 1e6
+MAX_BIAS_S = 1.0
+_SECONDS_IN = {r"\b(ms|msecs?|milli-?sec\w*)\b": 1e-3, r"\b(mins?|minutes?)\b": 60.0}
 # Words that may stand beside "flat" or "bias" in a target's name without making it a place in the sky.
 _FILLERS = {"sky", "field", "frame", "frames", "image", "evening", "morning", "dusk", "dawn", "band", "lamp", "sec"}
 
@@ -51,32 +54,36 @@ class Frame:
         return None if self.ra is None or self.dec is None else galactic_latitude(self.ra, self.dec)
 
 
-def night_of(time: datetime, profile: Profile) -> date:
-    """The date on which the night began. Nights change at the site's mean solar noon."""
-    longitude = ((profile.site.longitude_deg or 0.0) + 180) % 360 - 180
-    return (time + timedelta(hours=longitude / 15 - 12)).date()
-
-
 def classify(cards: Cards, profile: Profile, exposure_s: float | None) -> str:
     """The kind of frame, from its type card, or from a target's name such as `sky flat` that says nothing else."""
     kinds = {kind: {word.lower() for word in getattr(profile.kinds, kind)} for kind in profile.kinds.__struct_fields__}
 
-    def words(keywords: str | tuple[str, ...]) -> set[str]:
-        text = str(first_value(cards, keywords) or "").lower()
+    def words(value: Any) -> set[str]:
+        text = "" if value is None else str(value).lower()
         return {text, *re.findall(r"[a-z]+", text)}
 
-    kind = next((kind for kind, names in kinds.items() if names & words(profile.keywords.kind)), None)
+    def kind_in(found: set[str]) -> str | None:
+        return next((kind for kind, names in kinds.items() if names & found), None)
+
+    kind = kind_in(words(first_value(cards, profile.keywords.kind)))
     if kind is None:
         kinds["other"] &= {"focus"}
-        target = words(profile.keywords.object)
+        if (exposure_s or 0) > MAX_BIAS_S:
+            kinds["bias"] = set()  # `M31 offset` is a place in the sky
+        target = words(first_value(cards, profile.keywords.object))
         if not {word for word in target if word.isalpha() and len(word) > 2}.difference(_FILLERS, *kinds.values()):
-            kind = next((kind for kind, names in kinds.items() if names & target), None)
+            kind = kind_in(target)
     return "bias" if kind in ("dark", None) and exposure_s == 0 else kind or "science"
 
 
 def find_exposure(cards: Cards, profile: Profile) -> float | None:
-    usable = (seconds for _, seconds in numbers(cards, profile.keywords.exposure) if 0 <= seconds <= MAX_EXPOSURE_S)
-    return next(usable, None)
+    """In seconds, which a card is in unless its comment names another unit and not seconds."""
+    for keyword, number in numbers(cards, profile.keywords.exposure):
+        said = "" if re.search(r"(?<!milli-)\b(s|secs?|seconds?)\b", comment(cards, keyword)) else comment(cards, keyword)
+        seconds = number * next((size for unit, size in _SECONDS_IN.items() if re.search(unit, said)), 1.0)
+        if 0 <= seconds <= MAX_EXPOSURE_S:
+            return seconds
+    return None
 
 
 def find_filter(cards: Cards, profile: Profile) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import psycopg
 
-from skydiff.cameras.frames import night_of
+from skydiff.cameras.nights import night_of
 from skydiff.cameras.profile import Profile
 from skydiff.cameras.times import parse_time
 from skydiff.errors import InputError

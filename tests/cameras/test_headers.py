@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skydiff.cameras.cards import CommentedCards
-from skydiff.cameras.frames import describe, night_of
+from skydiff.cameras.frames import describe
+from skydiff.cameras.nights import night_of
 from skydiff.cameras.profile import Clock, Location, Profile, load_profile
 from skydiff.cameras.times import parse_time
 from skydiff.errors import InputError

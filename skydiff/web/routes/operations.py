@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, HTTPException, Response
 
-from skydiff.cameras.frames import night_of
+from skydiff.cameras.nights import night_of
 from skydiff.cameras.profile import site_profile
 from skydiff.db import jobs
 from skydiff.plots import charts
