@@ -1,7 +1,7 @@
 """A worker's loop."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from psycopg import Connection, sql
 
@@ -14,14 +14,12 @@ APPLICATION = "skydiff-broker "
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 5.0
 
 
-def rounds(conn: Connection, steps: Sequence[Step]) -> Iterator[int]:
-    while taken := sum(step.run_batch(conn) for step in steps):
-        yield taken
-
-
 def drain(conn: Connection, steps: Sequence[Step]) -> int:
     """Run the steps in turn until none has work, and return the number of items that they took."""
-    return sum(rounds(conn, steps))
+    total = 0
+    while taken := sum([step.run_batch(conn) for step in steps]):
+        total += taken
+    return total
 
 
 def serve(site: Site, steps: Sequence[Step], stopping: Callable[[], bool]) -> None:

@@ -6,14 +6,16 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
+
+from psycopg import Connection
 
 from skydiff import db
 from skydiff.broker.announce import Announce
 from skydiff.broker.failures import log
-from skydiff.broker.serving import rounds, serve
+from skydiff.broker.serving import serve
 from skydiff.broker.step import Step
 from skydiff.broker.workers import Plan, tune_process
 from skydiff.cli import report
@@ -89,15 +91,23 @@ def _stop(processes: list[BaseProcess]) -> None:
         process.join()
 
 
+def _rounds(conn: Connection, steps: list[Step], quiet_s: float) -> Iterator[int]:
+    """Run the steps in turn until none has had work for `quiet_s`."""
+    last_work = time.monotonic()
+    while True:
+        if taken := sum(step.run_batch(conn) for step in steps):
+            last_work = time.monotonic()
+            yield taken
+        elif time.monotonic() - last_work >= quiet_s:
+            return
+        else:
+            time.sleep(min(step.idle_s for step in steps))
+
+
 def run_until_idle(plan: Plan, counts: Mapping[str, int]) -> None:
     """Every step in this process, until the queues are empty and the streams have gone quiet."""
     with ExitStack() as stack, db.connect(plan.site) as conn:
         steps = [step for role, count in counts.items() if count for step in _steps(plan, role, role, stack)]
         quiet_s = QUIET_STREAM_S if counts["ingest"] and steps[0].settings.streams else 0.0
-        last_work = time.monotonic()
-        while True:
-            if sum(progress(rounds(conn, steps), "Batches")):
-                last_work = time.monotonic()
-            if time.monotonic() - last_work >= quiet_s:
-                return
-            time.sleep(min(step.idle_s for step in steps))
+        for _ in progress(_rounds(conn, steps, quiet_s), "Batches"):
+            pass
