@@ -18,8 +18,9 @@ _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _ANGLE = re.compile(
     rf"""(?P<sign>[+-]?)\ ?(?P<whole>{_NUMBER}(?:e[+-]?\d+)?)
     (?:\ ?(?P<unit>[hd])\ ?|\ ?:\ ?|\ |$)
-    (?:(?P<minutes>{_NUMBER})(?:\ ?[m:]\ ?|\ |$)
-    (?:(?P<seconds>{_NUMBER})(?:\ ?s)?)?)?""",
+    (?:(?P<minutes>{_NUMBER})(?:\ ?(?P<marked>m)\ ?|\ ?:\ ?|\ |$)
+    (?:(?P<seconds>{_NUMBER})(?(marked)(?:\ ?s)?))?)?  # after unmarked minutes, an S may mean south
+    """,
     re.VERBOSE | re.ASCII,
 )
 _PACKED = re.compile(r"j ?(\d\d)(\d\d)(\d\d(?:\.\d*)?)([+-]\d\d)(\d\d)(\d\d(?:\.\d*)?)", re.ASCII)

@@ -77,5 +77,10 @@ def parse_section(text: str) -> Section:
     return rows, columns
 
 
+def unflipped(section: Section) -> Section:
+    rows, columns = section
+    return slice(rows.start, rows.stop, 1), slice(columns.start, columns.stop, 1)
+
+
 def section_shape(section: Section) -> tuple[int, int]:
     return section[0].stop - section[0].start, section[1].stop - section[1].start

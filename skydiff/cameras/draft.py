@@ -1,18 +1,22 @@
 """Draft a camera profile from real frames, and say what they could not tell."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+import erfa
 
 from skydiff.cameras.cards import CommentedCards, Section, comment, first_value, numbers, section_shape, values
 from skydiff.cameras.frames import classify, find_exposure, find_filter, frame_cards, open_frame
 from skydiff.cameras.layout import Readout, find_ccds, header_gain, readouts
 from skydiff.cameras.pointing import find_pointing, find_scale
 from skydiff.cameras.profile import VERSION, Profile
-from skydiff.cameras.times import find_time
+from skydiff.cameras.times import find_time, to_mjd
 from skydiff.coordinates import format_position, parse_ra
 from skydiff.errors import InputError
 
@@ -27,6 +31,7 @@ _SITE_KEYWORDS = {
 @dataclass
 class Draft:
     tables: dict[str, list[str]] = field(default_factory=lambda: {"": [], "keywords": [], "time": [], "site": []})
+    amplifiers: list[str] = field(default_factory=list)
     unknowns: list[str] = field(default_factory=list)
 
     @property
@@ -34,7 +39,7 @@ class Draft:
         """The profile, as TOML."""
         tables = ("\n".join([f"[{name}]", *lines] if name else lines) for name, lines in self.tables.items())
         return "# A camera profile, drafted from frames. Lines marked TO DO are what they could not tell.\n" + (
-            "\n\n".join(tables) + "\n"
+            "\n\n".join([*tables, "\n".join(self.amplifiers)]) + "\n"
         )
 
     def set(self, table: str, key: str, value: Any, note: str = "") -> None:
@@ -88,8 +93,9 @@ def draft_profile(paths: Path | Sequence[Path]) -> Draft:
     kinds = [kind for kind in ("bias", "dark", "flat") if any(sample.kind == kind for sample in samples)]
     draft.set("", "calibrations", kinds, "of bias, dark and flat, those that a science frame waits for")
     _draft_detector(draft, sample)
-    _draft_keywords(draft, sample)
-    _draft_site(draft, cards)
+    middle = _draft_time(draft, cards)
+    _draft_keywords(draft, sample, middle)
+    _draft_site(draft, cards, middle if sample.kind == "science" else None)
     return draft
 
 
@@ -109,7 +115,7 @@ def _draft_detector(draft: Draft, sample: _Sample) -> None:
         rows, columns = section_shape(readout.data)
         example = f'"[{columns + 1}:{columns + 32},1:{rows}]"  # TO DO, if there is one'
         lines += [f"# overscan = {json.dumps(_section_text(readout.overscan)) if readout.overscan else example}"]
-    draft.tables["site"] += ["", *lines]
+    draft.amplifiers = lines
 
 
 def _section_text(section: Section) -> str:
@@ -117,7 +123,19 @@ def _section_text(section: Section) -> str:
     return f"[{columns.start + 1}:{columns.stop},{rows.start + 1}:{rows.stop}]"
 
 
-def _draft_keywords(draft: Draft, sample: _Sample) -> None:
+def _draft_time(draft: Draft, cards: CommentedCards) -> datetime | None:
+    try:
+        middle, keyword, marks = find_time(cards, find_exposure(cards, GENERIC) or 0.0, GENERIC.time)
+    except InputError as error:
+        draft.unknown("time", 'start = "DATE-OBS"', str(error))
+        return None
+    draft.set("time", marks, keyword, f"{cards[keyword]!r}, so the middle is {middle:%Y-%m-%d %H:%M:%S} UTC")
+    if "TIMESYS" not in cards and not re.search(r"\butc?\b", f"{keyword.lower()} {comment(cards, keyword)}"):
+        draft.unknown("time", 'scale = "UTC"', f"{keyword} names no time scale, so it is taken as UTC")
+    return middle
+
+
+def _draft_keywords(draft: Draft, sample: _Sample, middle: datetime | None) -> None:
     cards = sample.cards
     needed = {
         "kind": 'kind = "IMAGETYP"|no card for the kind of frame, so only a target such as "flat" marks a calibration',
@@ -133,14 +151,6 @@ def _draft_keywords(draft: Draft, sample: _Sample) -> None:
         elif name in needed:
             draft.unknown("keywords", *needed[name].split("|"))
     try:
-        middle, keyword, marks = find_time(cards, find_exposure(cards, GENERIC) or 0.0, GENERIC.time)
-        draft.set("time", marks, keyword, f"{cards[keyword]!r}, so the middle is {middle:%Y-%m-%d %H:%M:%S} UTC")
-        if "TIMESYS" not in cards and not re.search(r"\butc?\b", f"{keyword.lower()} {comment(cards, keyword)}"):
-            draft.unknown("time", 'scale = "UTC"', f"{keyword} names no time scale, so it is taken as UTC")
-    except InputError as error:
-        middle = None
-        draft.unknown("time", 'start = "DATE-OBS"', str(error))
-    try:
         pointing = find_pointing(cards, GENERIC, middle)
     except InputError:
         pointing = None
@@ -155,27 +165,53 @@ def _draft_keywords(draft: Draft, sample: _Sample) -> None:
         draft.unknowns.append(f"this is a {sample.kind} frame; a science frame would tell more")
 
 
-def _draft_site(draft: Draft, cards: CommentedCards) -> None:
-    sections, draft.tables["site"] = draft.tables["site"], []
-    for key, (limit, keywords) in _SITE_KEYWORDS.items():
-        found = next(values(cards, keywords), None)
-        value = _site_value(key, *found, cards) if found else None
-        if found and value is not None and abs(value) <= limit:
-            draft.set("site", key, round(value, 5), found[0] + ("; east is positive" if key == "longitude_deg" else ""))
+def _draft_site(draft: Draft, cards: CommentedCards, at_night: datetime | None) -> None:
+    found = {key: stated for key in _SITE_KEYWORDS if (stated := _site_value(cards, key))}
+    if "longitude_deg" in found:
+        keyword, longitude = found["longitude_deg"]
+        found["longitude_deg"] = f"{keyword}; east is positive", longitude
+        # Some observatories count longitude westward without saying so. The Sun tells.
+        latitude = found.get("latitude_deg")
+        if at_night and latitude and _is_day(at_night, latitude[1], longitude):
+            why = f"the Sun was up at {keyword} = {longitude:g} east when the frame was taken"
+            if longitude > 0 and not _is_day(at_night, latitude[1], -longitude):
+                found["longitude_deg"] = f"{keyword}, taken as west; east is positive", -longitude
+                why += ", so it is taken as west"
+            draft.unknowns.append(f"{why}: check longitude_deg under [site], and that the camera's clock is UTC")
+    for key in _SITE_KEYWORDS:
+        if key in found:
+            draft.set("site", key, round(found[key][1], 5), found[key][0])
         elif key == "elevation_m":
             draft.note("site", "elevation_m = 0")
         else:
             use = "nights will change at noon UTC" if key == "longitude_deg" else "asteroids will have no parallax"
             draft.unknown("site", f"{key} = 0.0", f"no {key.removesuffix('_deg')}, so {use}")
-    draft.tables["site"] += sections
 
 
-def _site_value(key: str, keyword: str, value: Any, cards: CommentedCards) -> float | None:
+def _site_value(cards: CommentedCards, key: str) -> tuple[str, float] | None:
+    """The keyword that gives one of the site's coordinates, and its value."""
+    limit, keywords = _SITE_KEYWORDS[key]
     if key == "elevation_m":
-        return dict(numbers(cards, keyword)).get(keyword)
-    try:
-        degrees = (parse_ra(value, unit="deg") + 180) % 360 - 180
-    except InputError:
-        return None
-    west = key == "longitude_deg" and "west" in comment(cards, keyword) and "east" not in comment(cards, keyword)
-    return -degrees if west and "neg" not in comment(cards, keyword) else degrees
+        return next((found for found in numbers(cards, keywords) if abs(found[1]) <= limit), None)
+    for keyword, value in values(cards, keywords):
+        # A compass letter may lead or follow; the S of `30D10M09S` is seconds.
+        text = str(value)
+        letter = re.search(r"^[NSEW]|[NEW]$" + ("" if "M" in text else "|S$"), text)
+        try:
+            degrees = (parse_ra(text.strip(letter[0] if letter else None), unit="deg") + 180) % 360 - 180
+        except InputError:
+            continue
+        said = comment(cards, keyword)
+        if letter:
+            degrees = -abs(degrees) if letter[0] in "SW" else degrees
+        elif key == "longitude_deg" and "west" in said and "east" not in said and "neg" not in said:
+            degrees = -degrees
+        if abs(degrees) <= limit:
+            return keyword, degrees
+    return None
+
+
+def _is_day(time: datetime, latitude_deg: float, longitude_deg: float) -> bool:
+    sun = -erfa.ufunc.epv00(erfa.DJM0, to_mjd(time))[0]["p"]
+    zenith = erfa.s2c(erfa.era00(erfa.DJM0, to_mjd(time)) + math.radians(longitude_deg), math.radians(latitude_deg))
+    return bool(sun @ zenith > 0)

@@ -79,7 +79,9 @@ def classify(cards: Cards, profile: Profile, exposure_s: float | None) -> str:
 def find_exposure(cards: Cards, profile: Profile) -> float | None:
     """In seconds, which a card is in unless its comment names another unit and not seconds."""
     for keyword, number in numbers(cards, profile.keywords.exposure):
-        said = "" if re.search(r"(?<!milli-)\b(s|secs?|seconds?)\b", comment(cards, keyword)) else comment(cards, keyword)
+        said = (
+            "" if re.search(r"(?<!milli-)\b(s|secs?|seconds?)\b", comment(cards, keyword)) else comment(cards, keyword)
+        )
         seconds = number * next((size for unit, size in _SECONDS_IN.items() if re.search(unit, said)), 1.0)
         if 0 <= seconds <= MAX_EXPOSURE_S:
             return seconds

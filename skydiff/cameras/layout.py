@@ -16,6 +16,7 @@ from skydiff.cameras.cards import (
     numbers,
     parse_section,
     section_shape,
+    unflipped,
 )
 from skydiff.cameras.profile import Amplifier, Profile
 from skydiff.errors import InputError
@@ -152,7 +153,7 @@ def readouts(hdus: HDUList, extensions: list[int], profile: Profile) -> list[Rea
                     index,
                     data,
                     _section(amplifier.overscan, cards, shape) if amplifier.overscan else None,
-                    _section(place, cards) if place else (_forward(data[0]), _forward(data[1])),
+                    _section(place, cards) if place else unflipped(data),
                     amplifier.gain or profile.gain or header_gain(cards, profile.keywords.gain),
                     amplifier.saturation or profile.saturation or first_positive(cards, profile.keywords.saturation),
                 )
@@ -160,10 +161,6 @@ def readouts(hdus: HDUList, extensions: list[int], profile: Profile) -> list[Rea
     if any(_overlap(a.position, b.position) for a, b in combinations(found, 2)):
         raise InputError("two amplifiers cover the same pixels of a CCD; check `position` and `ccd` in the profile")
     return _close_up(found)
-
-
-def _forward(axis: slice) -> slice:
-    return slice(axis.start, axis.stop, 1)
 
 
 def _close_up(found: list[Readout]) -> list[Readout]:

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from skydiff.cameras.cards import Cards, comment, first_positive, first_value, numbers, values
 from skydiff.cameras.profile import Profile
+from skydiff.catalogs.geometry import separation_arcsec
 from skydiff.coordinates import parse_dec, parse_ra
 from skydiff.errors import InputError
 
@@ -77,6 +78,4 @@ def find_scale(cards: Cards, profile: Profile) -> tuple[float, str] | None:
 
 
 def galactic_latitude(ra: float, dec: float) -> float:
-    pole_ra, pole_dec, ra, dec = map(math.radians, (*GALACTIC_POLE_DEG, ra, dec))
-    sine = math.sin(dec) * math.sin(pole_dec) + math.cos(dec) * math.cos(pole_dec) * math.cos(ra - pole_ra)
-    return math.degrees(math.asin(max(-1.0, min(1.0, sine))))
+    return 90 - float(separation_arcsec(ra, dec, *GALACTIC_POLE_DEG)) / 3600

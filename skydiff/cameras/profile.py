@@ -30,7 +30,8 @@ class Table(Struct, frozen=True, forbid_unknown_fields=True):
 class HeaderKeywords(Table, frozen=True):
     """Each is one keyword, or a list to try in order."""
 
-    kind: Keywords = ("IMAGETYP", "IMGTYP", "IMGTYPE", "FRAMETYP", "FRAME", "OBSTYPE", "EXPTYPE", "DATA-TYP")
+    # FRAME comes last, since it often holds a serial number or a coordinate frame.
+    kind: Keywords = ("IMAGETYP", "IMGTYP", "IMGTYPE", "FRAMETYP", "OBSTYPE", "EXPTYPE", "DATA-TYP", "FRAME")
     object: Keywords = ("OBJECT", "TARGNAME", "OBJNAME", "TARGET")
     field: Keywords = ("FIELD", "FIELDID", "FIELD_ID", "PTFFIELD", "TILE")
     filter: Keywords = ("FILTER", "FILTNAM", "FILTNAME", "FILTNAM1", "FILTERS", "FILTER1", "BAND", "INSFLNAM")

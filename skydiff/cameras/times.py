@@ -19,7 +19,7 @@ _TIME = re.compile(
     r"(?<![\d:])(\d\d?):(\d\d?)(?::(\d\d?(?:[.,]\d*)?))?(?: ?([ap]m))?(?: ?(?:z|utc?|gmt))?(?: ?([+-]\d\d):?(\d\d)?)?",
     re.ASCII,
 )
-_PACKED = re.compile(r"^(\d{4})-?(\d\d)-?(\d\d)(?:[t_ ]?(\d\d)[-_]?(\d\d)[-_]?(\d\d)(?![\d:])|$)", re.ASCII)
+_PACKED = re.compile(r"^(\d{4})-?(\d\d)-?(\d\d)(?:[t_ ]?(\d\d)[-_]?(\d\d)[-_]?(\d\d)(?![\d:])|[t_ ]|$)", re.ASCII)
 
 
 def to_mjd(time: datetime) -> float:

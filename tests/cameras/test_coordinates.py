@@ -35,6 +35,7 @@ def test_two_values_or_many_words():
         ("5 187.5", "Dec"),
         ("12:75:00 5", "60 minutes"),
         ("12.5:30 5", "fraction"),
+        ("12:30:00 05:15:00S", "neither"),
         ("nan nan", "neither"),
         ("187.5", "not an RA and a Dec"),
         ("1" * 300, "too long"),

@@ -33,7 +33,7 @@ def frame(cards, **profile):
                 "2024-05-13T04:32:47", "2024-05-13 04:32:47.000", "2024-05-13T04:32:47Z", "2024/05/13 04:32:47",
                 "2024-05-13T06:32:47+02:00", "2024-05-12T22:02:47-0630", "20240513T043247", "2024-05-13T04-32-47",
                 "13/05/2024 04:32:47", "05/13/2024 4:32:47 AM", "13.05.2024 04:32:47,0", "13-May-2024 04:32:47 UT",
-                "May 13, 2024 04:32:47", "Mon May 13 04:32:47 2024",
+                "May 13, 2024 04:32:47", "Mon May 13 04:32:47 2024", "20240513 04:32:47",
             )
         ),
         {"DATE-OBS": "2024-05-13", "TIME-OBS": "04:32:47"},
@@ -125,10 +125,28 @@ def test_a_pointing_of_date_is_precessed():
         ({"OBSTYPE": "DARK", "EXPTIME": 0}, "bias"),
         ({"OBSTYPE": "OBJECT", "OBJECT": "Twilight_flat_V"}, "flat"),
         ({"IMGTYP": "focus"}, "other"),
+        ({"FRAME": 17, "OBSTYPE": "FLAT"}, "flat"),
+        ({"OBJECT": "M31 offset"}, "science"),
+        ({"OBJECT": "offset 3", "EXPTIME": 0.001}, "bias"),
     ],
 )
 def test_kinds(cards, kind):
     assert frame(USUAL | cards).kind == kind
+
+
+@pytest.mark.parametrize(
+    "card",
+    [
+        (60_000, "[ms] exposure"),
+        (60_000, "in milli-seconds"),
+        (1, "Exposure time minutes"),
+        (60, "[s] min 0.1"),
+        (60, ""),
+    ],
+)
+def test_an_exposure_time_in_the_unit_that_its_comment_names(card):
+    found = frame(USUAL | {"EXPTIME": card})
+    assert (found.exposure_s, found.middle) == (60, MIDDLE)
 
 
 def test_scale_from_the_optics():

@@ -67,6 +67,9 @@ def test_two_amplifiers_with_their_overscans_between_them(tmp_path):
     for camera in (GENERIC, written):
         exposure = read_ccd(path, camera, 0)
         assert exposure.data * exposure.gain == pytest.approx(LIGHT, rel=1e-5)
+    overruled = read_ccd(path, profile("gain = 1.5"), 0)
+    assert overruled.gain == 1.5
+    assert (overruled.data == exposure.data).all()
 
 
 def test_amplifiers_in_extensions_are_flipped_into_place(tmp_path):
@@ -96,8 +99,9 @@ def test_dead_and_missing_ccds(tmp_path):
         read_ccd(path, camera, 5)
 
 
-def test_times_on_another_scale_do_not_outlive_the_reading(tmp_path):
-    cards = read_ccd(write(tmp_path / "a.fits", (LIGHT, {}), cards=CARDS | {"TIMESYS": "TAI"}), GENERIC, 0).cards
+@pytest.mark.parametrize(("stated", "text"), [({"TIMESYS": "TAI"}, ""), ({}, '[time]\nscale = "TAI"')])
+def test_times_on_another_scale_do_not_outlive_the_reading(tmp_path, stated, text):
+    cards = read_ccd(write(tmp_path / "a.fits", (LIGHT, {}), cards=CARDS | stated), profile(text), 0).cards
     assert (cards["TIMESYS"], "DATE-OBS" in cards) == ("UTC", False)
     assert cards["MJD-AVG"] == pytest.approx(60443 + (4 * 3600 + 32 * 60 + 47 + 30 - 37) / 86400, abs=1e-8)
 
@@ -137,6 +141,37 @@ def test_a_draft_says_what_it_could_not_tell(tmp_path):
     assert profile(draft.text).name == "my-cam-1"
     for subject in ("pixel scale", "GAIN = 139 is a setting", "overscan", "no time", "no RA", "no filter", "longitude"):
         assert any(subject in line for line in draft.unknowns)
+
+
+@pytest.mark.parametrize(
+    ("latitude", "longitude", "doubted"),
+    [
+        (-30.25, -70.75, False),
+        ("30 15 00 S", "70 45 00 W", False),
+        ("S30:15:00", "W70.75", False),
+        ("-30D15M00S", (70.75, "degrees west"), False),
+        (-30.25, 70.75, True),
+    ],
+)
+def test_a_draft_puts_a_chilean_site_in_chile(tmp_path, latitude, longitude, doubted):
+    header = fits.Header(CARDS)
+    header.update({"SITELAT": latitude, "SITELONG": longitude})
+    draft = draft_profile(write(tmp_path / "a.fits", (LIGHT, {}), cards=header))
+    site = profile(draft.text).site
+    assert (site.latitude_deg, site.longitude_deg) == (-30.25, -70.75)
+    assert any("the Sun was up" in line for line in draft.unknowns) == doubted
+
+
+def test_a_draft_doubts_a_clock_on_local_time(tmp_path):
+    cards = CARDS | {"DATE-OBS": "2024-05-13T22:00:00", "SITELAT": 37.0, "SITELONG": -121.0}
+    draft = draft_profile(write(tmp_path / "a.fits", (LIGHT, {}), cards=cards))
+    assert profile(draft.text).site.longitude_deg == -121
+    assert any("clock is UTC" in line for line in draft.unknowns)
+
+
+def test_the_real_decam_longitude_is_west(test_data):
+    path = min((test_data / "images/series-decam-legacy").glob("*ooi*"))
+    assert profile(draft_profile(path).text).site.longitude_deg == pytest.approx(-70.81, abs=0.01)
 
 
 @pytest.mark.parametrize(
