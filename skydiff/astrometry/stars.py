@@ -9,7 +9,9 @@ import numpy as np
 from skydiff.astrometry.sphere import Angles, Position
 from skydiff.catalogs.geometry import moved
 
-MJD_OF_J2000 = 51_544.5
+
+def julian_year(mjd: Any) -> Any:
+    return 2000 + (mjd - 51_544.5) / 365.25
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -49,7 +51,7 @@ class Stars:
         """Where the stars are at a date. Those with no proper motion stay."""
         if mjd is None or self.pmra is None or self.pmdec is None or self.epoch is None:
             return self
-        year = 2000 + (mjd - MJD_OF_J2000) / 365.25
+        year = julian_year(mjd)
         ra, dec = moved(self.ra, self.dec, *np.nan_to_num([self.pmra, self.pmdec, year - self.epoch]))
         return replace(self, ra=ra, dec=dec, epoch=np.full(len(self), year))
 

@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from skydiff.astrometry.sphere import Angles, Position
-from skydiff.astrometry.stars import Cone, Stars
-from skydiff.catalogs.store import Store
+from skydiff.astrometry.stars import Cone, Stars, julian_year
+from skydiff.cameras.times import JD_OF_MJD_ZERO
 from skydiff.errors import InputError
 from skydiff.io.tables import find_column, numbers, open_table
 from skydiff.io.tables.sky import read_sky_table
+
+if TYPE_CHECKING:
+    from skydiff.catalogs.store import Store
 
 GAIA_DR3_EPOCH = 2016.0
 _BAND_FORMS = ("mag_{}", "{}mag", "{}MeanPSFMag", "psfMag_{}", "phot_{}_mean_mag")
@@ -55,13 +59,15 @@ class Columns:
             color=colors[0] - sum(colors[1:]) if colors else None,
             pmra=motion[0] if motion else None,
             pmdec=motion[1] if motion else None,
-            epoch=_years(numbers(table, self.epoch)) if self.epoch else np.full(len(ra), epoch),
+            epoch=_years(numbers(table, self.epoch), epoch) if self.epoch else np.full(len(ra), epoch),
         )
 
 
-def _years(epochs: Angles) -> Angles:
-    """Epochs are years, or MJDs as in Pan-STARRS."""
-    return np.where(epochs > 10_000, 2000 + (epochs - 51_544.5) / 365.25, epochs)
+def _years(epochs: Angles, default: float) -> Angles:
+    """Epochs are years, MJDs as in Pan-STARRS, or JDs. A blank, or a stand-in such as -999, takes the default."""
+    mjd = np.where(epochs > JD_OF_MJD_ZERO, epochs - JD_OF_MJD_ZERO, epochs)
+    years = np.where(epochs > 10_000, julian_year(mjd), epochs)
+    return np.where(np.abs(years - 2000) <= 200, years, default)
 
 
 def find_columns(schema: pa.Schema, *, band: str = "", mag: str | None = None) -> Columns | None:

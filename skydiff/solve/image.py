@@ -108,12 +108,12 @@ def sky_grid(exposure: Exposure) -> Grid | None:
     """Where an exposure's own WCS puts a grid of its pixels."""
     if exposure.wcs is None:
         return None
-    from astropy.wcs.utils import wcs_to_celestial_frame
-
     wcs, grid = exposure.wcs, pixel_grid(exposure.data.shape, GRID_STEPS)
     if wcs.wcs.lngtyp == "RA" and wcs.wcs.radesys in ("", "ICRS", "FK5") and not abs(wcs.wcs.equinox - 2000) > 0:
         sky = wcs.all_pix2world(grid, 0, ra_dec_order=True)
     else:
+        from astropy.wcs.utils import wcs_to_celestial_frame
+
         try:
             wcs_to_celestial_frame(wcs)
             icrs = wcs.pixel_to_world(*grid.T).icrs

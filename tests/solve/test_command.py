@@ -13,6 +13,7 @@ from skydiff.astrometry.sphere import unit_vectors
 from skydiff.astrometry.wcs import pixel_grid, strip_wcs
 from skydiff.imaging.measure import measure
 from skydiff.io.images import read_exposure
+from skydiff.solve.catalog import read_catalog
 
 SHAPE = (700, 600)
 CARDS = {"OBJCTRA": "10 00 10", "OBJCTDEC": "+20 03 00", "SECPIX": 1.0}
@@ -162,6 +163,12 @@ def test_the_real_ptf_distortion_is_recovered(test_data, tmp_path, cli):
         exposure.wcs.all_pix2world(grid + corner, 0),
     )
     assert np.abs(found - true).max() * 3600 < 0.05
+
+
+@pytest.mark.parametrize("epoch", ["2016.0", "57388.5", "2457389.0", "-999", ""])
+def test_epochs_as_years_or_dates_or_missing(tmp_path, epoch):
+    (tmp_path / "stars.csv").write_text(f"ra,dec,mag,pmra,pmdec,epoch\n10,0,15,0,360,{epoch}\n11,0,15,0,360,2016\n")
+    assert read_catalog(tmp_path / "stars.csv", mjd=61_041.0)[1].dec == pytest.approx([0.001, 0.001])
 
 
 def test_faults_in_the_table_are_named(scene, run, tmp_path):
