@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 from astropy.table import Table
 from numpy.typing import ArrayLike, NDArray
-from scipy.spatial import KDTree
 
+from skydiff.astrometry import neighbours
 from skydiff.imaging.exposure import Vector
 from skydiff.simulate.artifacts import Artifact
 
 
 def nearest(x: ArrayLike, y: ArrayLike, sources: Table) -> tuple[Vector, NDArray[np.intp]]:
     """The distance to the nearest source, and its row. With no source, distances are infinite."""
-    return KDTree(np.column_stack([sources["x"], sources["y"]])).query(np.column_stack([x, y]))
+    row, distance = neighbours.nearest(np.column_stack([x, y]), np.column_stack([sources["x"], sources["y"]]))
+    return distance, row
 
 
 def artifact_kinds(x: Vector, y: Vector, artifacts: Sequence[Artifact], reach_px: float) -> NDArray[np.object_]:
