@@ -1,7 +1,7 @@
 """What is known at a candidate's position, and a verdict. The pipeline and the broker both ask here."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,9 +12,8 @@ from skydiff.catalogs.lookup import CatalogLookup, Hit
 from skydiff.catalogs.planets import Observer
 from skydiff.catalogs.settings import CatalogRule, ContextSettings
 from skydiff.catalogs.store import Store
+from skydiff.catalogs.verdicts import Verdict
 from skydiff.site import Site
-
-type Verdict = Literal["asteroid", "variable", "agn", "star", "nuclear", "hosted", "unknown"]
 
 J2000_MJD = 51_544.5
 # An asteroid predicted this much fainter than the candidate is a bystander. Shape and colour explain up to about 2.

@@ -21,7 +21,6 @@ from skydiff.imaging.psf import Psf
 from skydiff.imaging.warp import Mapping, world_to_pixel
 from skydiff.io.images import header_cards
 from skydiff.io.products import FORMAT
-from skydiff.objects.naming import MATCH_ARCSEC
 from skydiff.objects.patches import full_header, open_patches, wcs_of
 from skydiff.objects.point import Point
 
@@ -139,26 +138,12 @@ def site_lightcurve(
 
     Where a difference's file is gone, the point is the candidate found there, or else the image's limit.
     """
-    from skydiff import db
+    from skydiff.objects.places import covering
 
-    covering = db.rows(
-        conn,
-        """SELECT s.id, s.mjd, s.filter, s.zero_point, s.limiting_mag, s.is_good, s.reference_id, s.difference_path,
-                  found.flux, found.flux_err
-           FROM subtractions s LEFT JOIN (
-               SELECT DISTINCT ON (subtraction_id) subtraction_id, flux, flux_err
-               FROM sky_ranges(%(ra)s, %(dec)s, %(radius)s) JOIN candidates c ON sky_key BETWEEN low AND high
-               WHERE is_current AND sky_separation_arcsec(c.ra, c."dec", %(ra)s, %(dec)s) <= %(radius)s
-               ORDER BY subtraction_id, is_real DESC, abs(snr) DESC
-           ) found ON found.subtraction_id = s.id
-           WHERE s.is_current AND (s.stack_key IS NOT NULL) = %(stacks)s
-             AND sky_box(s.ra, s."dec", s.radius_deg) && sky_box(%(ra)s, %(dec)s, 0)
-             AND sky_covers(s.corners, %(ra)s, %(dec)s)
-           ORDER BY s.mjd, s.id""",
-        {"ra": ra, "dec": dec, "radius": MATCH_ARCSEC, "stacks": stacks},
-    )
     points = []
-    for row in covering:
+    for row in reversed(covering(conn, ra, dec, stacks=stacks)):
+        if stacks and row["frame_id"] is not None:
+            continue
         known: dict[str, Any] = {key: row[key] for key in ("mjd", "zero_point", "is_good")} | {
             "filter": row["filter"] or "",
             "subtraction_id": row["id"],

@@ -1,5 +1,6 @@
 """The web application."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from urllib.parse import urlencode
@@ -16,6 +17,7 @@ from skydiff.alerts.errors import BadAlert
 from skydiff.db.connection import DatabaseUnavailableError
 from skydiff.errors import InputError, SkydiffError
 from skydiff.site import Site
+from skydiff.web import libraries
 from skydiff.web.guard import Guard, Policy
 from skydiff.web.rendering import STATIC, TEMPLATES, render
 from skydiff.web.routes import account, images, objects, operations, places, scanning
@@ -24,6 +26,7 @@ from skydiff.web.tokens import ForbiddenError, NotFoundError
 from skydiff.web.visits import Connections
 
 MAX_BODY_BYTES = 64 << 10
+WARM_UP_AFTER_S = 1  # so that it does not slow a first page that is asked for at once
 _STATUSES = (
     (NotFoundError, 404), (ForbiddenError, 403), (InputError, 400), (DatabaseUnavailableError, 503),
     (BadAlert, 404), (SkydiffError, 500),
@@ -57,15 +60,22 @@ def _refuse(request: Request, error: Exception) -> Response:
     return render(request, "error.html", status_code=status, code=status, cause=cause)
 
 
+def _warm_up() -> None:
+    libraries.load()
+    for name in TEMPLATES.list_templates():
+        TEMPLATES.get_template(name)
+
+
 def create_app(site: Site, settings: WebSettings | None = None) -> FastAPI:
     settings = settings or site.settings("web", WebSettings)
     connections, policy = Connections(site), Policy.of(settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        for name in TEMPLATES.list_templates():
-            TEMPLATES.get_template(name)
+        loop = asyncio.get_running_loop()
+        warming = loop.call_later(WARM_UP_AFTER_S, loop.run_in_executor, None, _warm_up)
         yield
+        warming.cancel()
         connections.close()
 
     # FastAPI's own documentation pages load scripts from other hosts, and its telemetry can send to them.

@@ -7,12 +7,12 @@ from typing import Any
 import psycopg
 
 from skydiff import db
+from skydiff.catalogs.verdicts import KNOWN
 from skydiff.errors import InputError
 from skydiff.imaging.flags import flag_names
 from skydiff.web.broker import own_passes, visible_passes
 from skydiff.web.cards import MAX_COUNT, Card, Cards, Choice
 from skydiff.web.marks import mark_condition, marks_of
-from skydiff.web.places import KNOWN
 from skydiff.web.tokens import NotFoundError, User
 
 ORDER = "ORDER BY c.night DESC, c.real_bogus DESC, c.id DESC"

@@ -107,7 +107,9 @@ def _explain(args: argparse.Namespace) -> None:
     night = parse_night(site, args.night) if args.night else None
     with db.connect(site) as conn:
         ra, dec = find_position(conn, User("local", "viewer", None), *args.position)
-        found = explaining.explain(site, conn, ra, dec, radius_arcsec=args.radius, night=night, limit=args.limit)
+        found = explaining.explain(
+            site, conn, ra, dec, radius_arcsec=args.radius, night=night, limit=args.limit, show_progress=True
+        )
     if args.json:
         return print_json(asdict(found))
     rows = [

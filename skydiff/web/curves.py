@@ -13,12 +13,11 @@ import psycopg
 
 from skydiff.alerts.photometry import MJD_ZERO, NJY_ZERO_POINT, band_of, flux_njy, programid_of
 from skydiff.broker.alert import Alert
-from skydiff.objects.lightcurve import site_lightcurve
+from skydiff.objects.places import covering
 from skydiff.objects.point import COLUMNS, Point
 from skydiff.objects.table import write_lightcurve
 from skydiff.site import Site
 from skydiff.web.formats import inert
-from skydiff.web.places import covering
 from skydiff.web.tokens import NotFoundError, User
 
 
@@ -45,7 +44,9 @@ def _kept_curve(*key: object) -> list[list[Point]]:
 
 def forced_curve(site: Site, conn: psycopg.Connection, ra: float, dec: float) -> list[Point]:
     """Measured once for an object's page and its downloads, and again when the differences there change."""
-    images = tuple((row["id"], row["difference_path"]) for row in covering(conn, ra, dec, limit=1_000_000))
+    from skydiff.objects.lightcurve import site_lightcurve
+
+    images = tuple((row["id"], row["difference_path"]) for row in covering(conn, ra, dec))
     if not (kept := _kept_curve(site, ra, dec, images)):
         kept.append(site_lightcurve(site, conn, ra, dec))
     return kept[0]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
 
 from skydiff.astrometry.sphere import mean_position, project_rows
 from skydiff.objects.point import AB_MICROJANSKY, Point
@@ -35,6 +34,8 @@ class Axis:
         return round(100 * (value - self.start) / (self.end - self.start), 2)
 
     def ticks(self, count: int) -> list[tuple[float, str]]:
+        from matplotlib.ticker import MaxNLocator
+
         values = MaxNLocator(count, steps=[1, 2, 5, 10]).tick_values(*sorted((self.start, self.end)))
         digits = max(0, -math.floor(math.log10(values[1] - values[0]) + 1e-6))
         return [(self(value), f"{value + 0:.{digits}f}") for value in values if 0 <= self(value) <= 100]

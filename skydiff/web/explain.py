@@ -7,13 +7,15 @@ from typing import Any, Literal
 import psycopg
 
 from skydiff import db
+from skydiff.catalogs.verdicts import KNOWN
+from skydiff.console import progress
 from skydiff.errors import InputError
 from skydiff.imaging.candidates import VETOES
 from skydiff.imaging.flags import UNUSABLE, Flag, flag_names
-from skydiff.objects.lightcurve import forced_point
+from skydiff.objects.places import NEARBY, covering
 from skydiff.objects.point import Point
+from skydiff.plots.units import counted
 from skydiff.site import Site
-from skydiff.web.places import KNOWN, NEARBY, covering
 
 type Outcome = Literal[
     "rejected", "failed", "waiting", "pending", "masked", "below_threshold", "missed", "not_detected", "vetoed",
@@ -159,8 +161,10 @@ def _subtracted(
     elif not row["difference_path"]:
         why = "No candidate here, and the difference's pixels are no longer kept"
     else:
+        from skydiff.objects.lightcurve import forced_point
+
         try:
-            point = forced_point(site.root / row["difference_path"], sky=sky)
+            point = forced_point(site.root / row["difference_path"], sky=sky, mjd=row["mjd"], filter="")
             outcome, why = _of_pixels(point, settings, radius_arcsec)
         except InputError as error:
             why = f"No candidate here, and the difference cannot be read: {str(error).rpartition(': ')[2]}"
@@ -195,7 +199,7 @@ def _summary(images: list[Finding], night: date | None, *, has_more: bool) -> st
         return f"No image covers this place{when}."
     outcomes = [image.outcome for image in images]
     counts = ", ".join(f"{outcomes.count(name)} {name.replace('_', ' ')}" for name in dict.fromkeys(outcomes))
-    lead = f"The newest {len(images)} images" if has_more else f"{len(images)} image{'s' * (len(images) > 1)}"
+    lead = f"The newest {len(images)} images" if has_more else counted(len(images), "image")
     return f"{lead} of this place{when}: {counts}."
 
 
@@ -209,11 +213,15 @@ def explain(
     night: date | None = None,
     limit: int = LIMIT,
     measure: bool = True,
+    show_progress: bool = False,
 ) -> Explanation:
     """The newest images first. Without `measure` no pixels are read, so a place with no candidate is `not_detected`."""
     rows = covering(conn, ra, dec, limit=limit + 1, radius_arcsec=radius_arcsec, night=night, stacks=True)
     settings = {row["id"]: row for row in db.rows(conn, _SETTINGS, [[row["id"] for row in rows]])}
-    images = [_subtracted(site, row, settings[row["id"]], (ra, dec), radius_arcsec, measure=measure) for row in rows]
+    images = [
+        _subtracted(site, row, settings[row["id"]], (ra, dec), radius_arcsec, measure=measure)
+        for row in (progress(rows, "Measuring") if show_progress else rows)
+    ]
     reach_deg = db.value(conn, _REACH) or USUAL_REACH_DEG
     params = {"ra": ra, "dec": dec, "night": night, "limit": limit + 1, "reach": reach_deg}
     images += [_unsubtracted(row) for query in (_SOLVED, _UNSOLVED) for row in db.rows(conn, query, params)]

@@ -1,10 +1,11 @@
 """Values as the pages write them."""
 
 import math
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
-MJD_EPOCH = datetime(1858, 11, 17, tzinfo=UTC)
+from skydiff.cameras.times import MJD_ZERO
+
 UNKNOWN = "\N{EN DASH}"
 
 
@@ -13,9 +14,8 @@ def utc(time: datetime | float | None, form: str = "%Y-%m-%d %H:%M:%S") -> str:
     if time is None:
         return UNKNOWN
     try:
-        return (time if isinstance(time, datetime) else MJD_EPOCH + timedelta(seconds=round(time * 86400))).strftime(
-            form
-        )
+        moment = time if isinstance(time, datetime) else MJD_ZERO + timedelta(seconds=round(time * 86400))
+        return moment.strftime(form)
     except OverflowError, ValueError:
         return UNKNOWN
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from skydiff.catalogs.verdicts import KNOWN
 from skydiff.coordinates import format_position
 from skydiff.errors import InputError
 from skydiff.objects.point import LIMIT_SIGMA, Point
 from skydiff.web.formats import utc
 from skydiff.web.objects import Object
-from skydiff.web.places import KNOWN
 from skydiff.web.settings import TnsSettings
 
 POSSIBLE_SUPERNOVA, OTHER_ARCHIVE = "1", "0"

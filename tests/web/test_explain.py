@@ -92,7 +92,7 @@ def test_a_brightening_has_a_lower_threshold_on_a_host(site, conn, monkeypatch, 
     summary = '{"threshold": 5.3, "threshold_on_hosts": 4.8}'
     conn.execute("UPDATE subtractions SET difference_path = 'kept.fits', summary = %s", [summary])
     point = Point(mjd=61400, filter="R", flux=snr, flux_err=1)
-    monkeypatch.setattr("skydiff.web.explain.forced_point", lambda *_, **__: point)
+    monkeypatch.setattr("skydiff.objects.lightcurve.forced_point", lambda *_, **__: point)
     (image,) = explain(site, conn, made.RA, made.DEC).images
     assert image.outcome == outcome
     assert image.why.endswith(why)

@@ -14,7 +14,7 @@ from PIL import Image
 from skydiff.coordinates import format_position
 from skydiff.imaging.exposure import Exposure
 from skydiff.io.images import write_exposure
-from skydiff.web.pictures import finder
+from skydiff.web.finder import finder
 from tests.broker import made as alerts
 from tests.web import made
 

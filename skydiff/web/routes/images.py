@@ -7,13 +7,15 @@ from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse
 
 from skydiff.errors import InputError
-from skydiff.web import operations, pictures
+from skydiff.web import operations
+from skydiff.web.libraries import LOADED
+from skydiff.web.pictures import Plane
 from skydiff.web.rendering import render
 from skydiff.web.routes.common import Png, attachment
 from skydiff.web.tokens import NotFoundError
 from skydiff.web.visits import Id, Member, Visit
 
-api, pages = APIRouter(tags=["Images"]), APIRouter()
+api, pages = APIRouter(tags=["Images"], dependencies=LOADED), APIRouter(dependencies=LOADED)
 
 
 def _file(visit: Visit, row: dict[str, Any]) -> Path:
@@ -29,11 +31,11 @@ def get_subtraction(visit: Member, id: Id) -> dict[str, Any]:
 
 
 @api.get("/subtractions/{id}/image.png", response_class=Png)
-def get_image(
-    visit: Member, id: Id, plane: pictures.Plane = "difference", mask: bool = False, full: bool = False
-) -> Response:
+def get_image(visit: Member, id: Id, plane: Plane = "difference", mask: bool = False, full: bool = False) -> Response:
     """At most 1,400 pixels on a side, unless `full`. `mask` paints the unusable pixels."""
-    return Png(pictures.difference_png(_file(visit, get_subtraction(visit, id)), plane, mask=mask, full=full))
+    from skydiff.web.previews import difference_png
+
+    return Png(difference_png(_file(visit, get_subtraction(visit, id)), plane, mask=mask, full=full))
 
 
 @api.get("/subtractions/{id}/difference.fits", response_class=FileResponse)
@@ -46,11 +48,13 @@ def get_fits(visit: Member, id: Id) -> Response:
 
 @pages.get("/subtractions/{id}")
 def subtraction_page(
-    visit: Member, id: Id, plane: pictures.Plane = "difference", mask: bool = False, full: bool = False
+    visit: Member, id: Id, plane: Plane = "difference", mask: bool = False, full: bool = False
 ) -> Response:
+    from skydiff.web.previews import difference_shape
+
     row, shape, problem = get_subtraction(visit, id), None, None
     try:
-        shape = pictures.difference_shape(_file(visit, row))
+        shape = difference_shape(_file(visit, row))
     except InputError as error:
         problem = str(error).rpartition(": ")[2]
     return render(

@@ -8,17 +8,17 @@ from fastapi import APIRouter, Depends, Query, Response
 
 from skydiff import db
 from skydiff.errors import InputError
-from skydiff.objects.plot import plot_lightcurve
+from skydiff.objects.places import covering
 from skydiff.objects.point import Point
-from skydiff.web import curves, objects, pictures, tns
-from skydiff.web.places import covering
+from skydiff.web import curves, objects, tns
+from skydiff.web.libraries import LOADED
 from skydiff.web.rendering import TEMPLATES, render
 from skydiff.web.routes.common import Csv, Page, Png, Svg, attachment
 from skydiff.web.search import Match, alert_object
 from skydiff.web.tokens import NotFoundError
 from skydiff.web.visits import Anyone, Member, Visit
 
-api, pages = APIRouter(tags=["Objects"]), APIRouter()
+api, pages = APIRouter(tags=["Objects"], dependencies=LOADED), APIRouter(dependencies=LOADED)
 
 
 def find_place(visit: Anyone, name: str) -> Match:
@@ -68,6 +68,8 @@ def get_ecsv(visit: Anyone, place: Place) -> Response:
 @api.get("/objects/{name}/lightcurve.png", response_class=Png)
 def get_plot(visit: Anyone, place: Place) -> Response:
     """The light curve, drawn for print."""
+    from skydiff.objects.plot import plot_lightcurve
+
     plot_lightcurve(_points(visit, place), file := io.BytesIO(), title=place.name)
     return Png(file.getvalue(), headers=attachment(f"{place.name}.png"))
 
@@ -75,9 +77,11 @@ def get_plot(visit: Anyone, place: Place) -> Response:
 @api.get("/objects/{name}/finder.svg", response_class=Svg)
 def get_finder(visit: Member, place: Place, width_arcmin: Annotated[float, Query(ge=0.5, le=30)] = 4) -> Response:
     """A finder chart from the site's reference, with offset stars."""
+    from skydiff.web.finder import finder
+
     if not (reference := _reference(visit, place)):
         raise NotFoundError(f"no reference of this site covers {place.name}")
-    chart = pictures.finder(visit.site.root / reference["path"], place.ra, place.dec, width_arcmin=width_arcmin)
+    chart = finder(visit.site.root / reference["path"], place.ra, place.dec, width_arcmin=width_arcmin)
     template = TEMPLATES.get_template("finder.svg")
     return Svg(template.render(chart, place=place, band=reference["filter"], width_arcmin=width_arcmin))
 

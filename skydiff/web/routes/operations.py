@@ -9,16 +9,16 @@ from fastapi import APIRouter, Depends, HTTPException, Response
 from skydiff.cameras.nights import night_of
 from skydiff.cameras.profile import site_profile
 from skydiff.db import jobs
-from skydiff.plots import charts
 from skydiff.plots.nights import latest_night, load, nights
 from skydiff.plots.timing import compare, timing_report
 from skydiff.web import broker, drawing, operations
+from skydiff.web.libraries import LOADED
 from skydiff.web.rendering import render
 from skydiff.web.routes.common import WORD, Night, NightText, Page, Svg, read_night
 from skydiff.web.tokens import NotFoundError
 from skydiff.web.visits import Anyone, Id, Member, Visit
 
-api, pages = APIRouter(tags=["Operations"]), APIRouter()
+api, pages = APIRouter(tags=["Operations"], dependencies=LOADED), APIRouter(dependencies=LOADED)
 
 State = Annotated[
     Literal["queued", "running", "waiting", "done", "partial", "failed", "rejected", "stored"] | None, WORD
@@ -97,6 +97,8 @@ def get_chart(
 ) -> Response:
     """A chart of the reports: seeing, depth, turnaround_by_time, coverage, steps, processing, latitude, transfer,
     queue or turnaround."""
+    from skydiff.plots import charts
+
     if name not in charts.CHARTS:
         raise NotFoundError(f"there is no chart '{name}'; known: {', '.join(charts.CHARTS)}")
     other = load(visit.conn, against) if against else None
@@ -116,6 +118,8 @@ def _frame_view(visit: Visit, key: int | None) -> dict[str, Any]:
 
 @pages.get("/operations")
 def operations_page(visit: Member, night: Shown, state: State = None, page: Page = 1) -> Response:
+    from skydiff.plots.charts import NIGHT_CHARTS
+
     status = get_status(visit, night)
     return render(
         visit,
@@ -128,7 +132,7 @@ def operations_page(visit: Member, night: Shown, state: State = None, page: Page
         per_page=operations.PER_PAGE,
         frames=list_frames(visit, night, state, page),
         stacks=operations.stacks(visit.conn, night),
-        charts=charts.NIGHT_CHARTS,
+        charts=NIGHT_CHARTS,
         **_frame_view(visit, status["latest_frame_id"]),
     )
 
@@ -141,10 +145,10 @@ def frame_page(visit: Member, id: Id) -> Response:
 
 @pages.get("/timing")
 def timing_page(visit: Member, night: Shown, against: Against) -> Response:
+    from skydiff.plots.charts import TIMING_CHARTS
+
     report, known = get_timing(visit, night, against), nights(visit.conn)
-    return render(
-        visit, "timing.html", night=night, against=against, nights=known, report=report, charts=charts.TIMING_CHARTS
-    )
+    return render(visit, "timing.html", night=night, against=against, nights=known, report=report, charts=TIMING_CHARTS)
 
 
 @pages.get("/broker")

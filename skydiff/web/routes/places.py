@@ -8,13 +8,14 @@ from fastapi.responses import RedirectResponse
 
 from skydiff.errors import InputError
 from skydiff.web import explain, objects, search
+from skydiff.web.libraries import LOADED
 from skydiff.web.rendering import render
 from skydiff.web.routes.common import Night
 from skydiff.web.routes.objects import find_place
 from skydiff.web.tokens import NotFoundError
 from skydiff.web.visits import Anyone, Member
 
-api, pages = APIRouter(tags=["Places"]), APIRouter()
+api, pages = APIRouter(tags=["Places"], dependencies=LOADED), APIRouter(dependencies=LOADED)
 
 Typed = Annotated[str, Query(max_length=200, description="An object's name, or RA and Dec in any usual spelling")]
 Cone = Annotated[float, Query(gt=0, le=3600)]

@@ -7,13 +7,14 @@ from pydantic import BaseModel, Field
 
 from skydiff import db
 from skydiff.broker.store import load_cutouts
-from skydiff.catalogs.context import Verdict
+from skydiff.catalogs.verdicts import Verdict
 from skydiff.db.cutouts import read_cutouts
 from skydiff.plots.nights import nights
 from skydiff.web import broker, marks
 from skydiff.web.candidates import candidate_card, scan_candidates
 from skydiff.web.cards import Card, Cards, Choice
 from skydiff.web.curves import alert_curve, recorded_curve
+from skydiff.web.libraries import LOADED
 from skydiff.web.marks import Kind, Label, Mark
 from skydiff.web.pictures import alert_triplet, triplet_png
 from skydiff.web.rendering import render
@@ -128,7 +129,7 @@ def more_cards(visit: Anyone, choice: Chosen) -> Response:
     return render(visit, "parts/cards.html", found=list_candidates(visit, choice))
 
 
-@pages.get("/parts/curve/{kind}/{id}")
+@pages.get("/parts/curve/{kind}/{id}", dependencies=LOADED)
 def small_curve(visit: Anyone, kind: Kind, id: Id) -> Response:
     card = get_card(visit, kind, id)
     until_mjd = card.mjd + SMALL_CURVE_DAYS_AFTER

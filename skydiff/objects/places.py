@@ -8,7 +8,6 @@ import psycopg
 from skydiff import db
 from skydiff.objects.naming import MATCH_ARCSEC
 
-KNOWN = ["asteroid", "variable", "star", "agn"]
 NEARBY = 'sky_box({0}.ra, {0}."dec", {0}.radius_deg) && sky_box(%(ra)s, %(dec)s, 0)'
 
 # The exact test of a footprint is the dear part, so it runs after the sort and stops at the limit.
@@ -38,7 +37,7 @@ def covering(
     ra: float,
     dec: float,
     *,
-    limit: int,
+    limit: int | None = None,
     radius_arcsec: float = MATCH_ARCSEC,
     night: date | None = None,
     stacks: bool = False,
