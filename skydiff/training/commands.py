@@ -184,7 +184,7 @@ def _fakes(args: argparse.Namespace) -> None:
     from skydiff.training.fakes import measure_completeness
 
     model, science, reference = load_model(args.model), read_exposure(args.science), Reference(read_exposure(args.ref))
-    found = measure_completeness(science, reference, model=model, count=args.count, seed=args.seed)
+    found = measure_completeness(science, reference, model=model, count=args.count, seed=args.seed, show_progress=True)
     if args.json:
         print_json(found)
         return

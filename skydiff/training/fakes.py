@@ -35,6 +35,7 @@ def measure_completeness(
     count: int = 200,
     seed: int = 0,
     threads: int = 1,
+    show_progress: bool = False,
 ) -> dict[str, Any]:
     """A report fit for JSON. `subtraction` is the pair's own, if it is at hand.
 
@@ -48,8 +49,8 @@ def measure_completeness(
     limit = zero_point - 2.5 * math.log10(plain.summary["limiting_flux"])
     room = max(1, plain.difference.data.size // PIXELS_PER_FAKE)
     wanted = rng.permutation(np.linspace(limit - BRIGHTER_MAG, limit + FAINTER_MAG, min(count, room * MAX_PASSES)))
-    passes = []
-    for mags in progress(np.array_split(wanted, math.ceil(len(wanted) / room)), "Subtracting with fakes"):
+    passes, batches = [], np.array_split(wanted, math.ceil(len(wanted) / room))
+    for mags in progress(batches, "Subtracting with fakes") if show_progress else batches:
         fakes = place(plain, reference, counts(mags, zero_point), rng)
         result = subtract(inject(plain.match, fakes, rng), reference, **options)
         rows = recover(fakes, result)
