@@ -21,6 +21,7 @@ from skydiff.coordinates import parse_position
 from skydiff.errors import InputError
 from skydiff.io.tables import find_column, numbers, open_table
 from skydiff.io.tables.arrow import plain_rows
+from skydiff.io.tables.parquet import SUFFIXES
 from skydiff.io.tables.sky import read_sky_table
 from skydiff.site import Site
 
@@ -57,7 +58,7 @@ def _stored(args: Namespace, catalog: Catalog, source: object) -> None:
 
 
 def _check_output(path: Path) -> None:
-    if path.suffix.lower() not in (".parquet", ".parq", ".pq"):
+    if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{path}: the output is Parquet, so its name must end in .parquet")
     if path.is_dir():
         raise InputError(f"{path} is a folder")
@@ -107,14 +108,14 @@ def match(args: Namespace) -> None:
 
     _check_output(args.output)
     given = (args.first, args.second)
-    if any(Path(name).resolve() == args.output.resolve() for name in given):
-        raise InputError(f"{args.output} is one of the inputs")
     site = Site.find(args.site)
     store = Store(site)
+    if any(name not in store and args.output.resolve().is_relative_to(Path(name).resolve()) for name in given):
+        raise InputError(f"{args.output} is one of the inputs, or inside one")
     with ExitStack() as stack:
         catalogs = []
         for name in given:
-            if name in store or not Path(name).is_file():
+            if name in store or not Path(name).exists():
                 catalogs.append(store.open(name))
             else:
                 scratch = Store(site, stack.enter_context(tempfile.TemporaryDirectory(prefix=".match-", dir=site.root)))
@@ -172,8 +173,8 @@ def context(args: Namespace) -> None:
     from skydiff.catalogs.asteroids import check_date
     from skydiff.catalogs.context import Context
 
-    check_date(_mjd(args))
-    [found] = Context(Site.find(args.site)).lookup(*parse_position(args.ra, args.dec), _mjd(args), args.mag)
+    check_date(mjd := _mjd(args))
+    [found] = Context(Site.find(args.site)).lookup(*parse_position(args.ra, args.dec), mjd, args.mag)
     _say(args, msgspec.to_builtins(found), f"{found.verdict}: {found.reason}")
     for name, rows in found.matches.items():
         if rows and not args.json:

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from skydiff.catalogs.catalog import Catalog
+from skydiff.catalogs.progress import row_progress
 from skydiff.catalogs.services import Service
 from skydiff.catalogs.store import FETCHED, Store, check_name
 from skydiff.catalogs.tiles import Tile, tile_at
@@ -91,4 +92,5 @@ def fetch(
         raise SkydiffError(f"{source or name} has no rows in these fields; nothing was stored")
     schema = pa.unify_schemas([pq.read_schema(path) for path in paths], promote_options="permissive")
     batches = (read_table(path).select(schema.names).cast(schema) for path in paths)
-    return store.write_batches(name, schema, batches, kind=kind, source=source)
+    with row_progress() as bars:
+        return store.write_batches(name, schema, batches, kind=kind, source=source, progress=bars)

@@ -5,7 +5,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -251,13 +250,10 @@ class CatalogFrame:
         make_folder(self._store.root)
         with tempfile.TemporaryDirectory(prefix="_spark-", dir=self._store.root) as scratch:
             self.df.write.parquet(f"{scratch}/rows")
-            parts = sorted(Path(scratch, "rows").glob("*.parquet"))
+            rows = open_table(f"{scratch}/rows")
             # Spark has no unsigned integers, and holds the largest as decimals.
-            fields = open_table(parts[0]).schema
-            schema = pa.schema(f.with_type(pa.uint64()) if f.type == pa.decimal128(20, 0) else f for f in fields)
-            yield TableFile(
-                schema, lambda: (rows.cast(schema) for part in parts for rows in open_table(part).batches())
-            )
+            schema = pa.schema(f.with_type(pa.uint64()) if f.type == pa.decimal128(20, 0) else f for f in rows.schema)
+            yield TableFile(schema, lambda: (batch.cast(schema) for batch in rows.batches()))
 
     def save_as(self, name: str, *, kind: Kind = "none") -> Catalog:
         """Store the rows as a catalogue. With the default kind it stays out of candidates' context."""

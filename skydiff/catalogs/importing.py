@@ -8,9 +8,10 @@ import pyarrow as pa
 from skydiff.catalogs.catalog import Catalog
 from skydiff.catalogs.progress import row_progress
 from skydiff.catalogs.store import Store, check_name
-from skydiff.catalogs.zones import Kind
+from skydiff.catalogs.zones import IS_MARGIN, Kind
 from skydiff.errors import InputError
 from skydiff.io.tables import find_column, open_table, reading
+from skydiff.io.tables.arrow import to_arrow, to_numpy
 from skydiff.io.tables.sky import find_coordinates
 from skydiff.site import suggestion
 
@@ -42,6 +43,8 @@ def import_table(
         with reading(path):
             coordinates = find_coordinates(opened.schema, ra=ra, dec=dec, ra_unit=ra_unit)
             schema, batches = opened.schema, opened.batches()
+            if pa.field(IS_MARGIN, pa.bool_()) in schema:  # a store's own files, which hold some rows twice
+                batches = (batch.filter(to_arrow(~to_numpy(batch[IS_MARGIN], bool))) for batch in batches)
             if columns and not opened.headerless:
                 kept = _kept(schema, [*columns, *coordinates.columns])
                 schema, batches = pa.schema(map(schema.field, kept)), (batch.select(kept) for batch in batches)

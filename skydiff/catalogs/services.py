@@ -1,5 +1,6 @@
 """The remote catalogues, asked through astroquery for one tile of sky at a time."""
 
+import io
 import re
 import socket
 import time
@@ -16,7 +17,7 @@ from skydiff.catalogs.tiles import Tile
 from skydiff.catalogs.zones import Kind
 from skydiff.errors import InputError, SkydiffError
 from skydiff.io.tables.astropy import from_astropy
-from skydiff.io.tables.votable import decode_votable
+from skydiff.io.tables.votable import open_votable
 from skydiff.site import suggestion
 
 ROW_LIMIT = 50_000
@@ -168,7 +169,10 @@ class Vizier:
         names = [name.decode() for name in re.findall(rb'<TABLE\b[^>]*\bname="([^"]*)"', document)]
         if len(names) > 1 and self.table not in names:
             raise InputError(f"{self.table} has several tables; fetch one of {', '.join(names[:10])}")
-        table = decode_votable(document, self.table if len(names) > 1 else None)
+        try:
+            table = open_votable(lambda: io.BytesIO(document), self.table if len(names) > 1 else None).read()
+        except InputError as error:  # the reply's fault, so it is worth asking again
+            raise SkydiffError(str(error)) from error
         limits = [int(value) for name, value in said if name == "-out.max" and value.isdigit()]
         return table if len(table) < min([ROW_LIMIT, *limits]) else None
 

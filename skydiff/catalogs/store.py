@@ -75,10 +75,13 @@ class Store:
     def __contains__(self, name: str) -> bool:
         return bool(_NAME.fullmatch(name)) and (self.root / name / zones.MANIFEST_FILE).is_file()
 
-    def manifest(self, name: str) -> zones.Manifest:
+    def _check_stored(self, name: str) -> None:
         if name not in self:
             known = suggestion(name, self.names()) if self.names() else "; see `skydiff catalog import`"
             raise InputError(f"no catalogue '{name}' in {self.root}{known}")
+
+    def manifest(self, name: str) -> zones.Manifest:
+        self._check_stored(name)
         path = self.root / name / zones.MANIFEST_FILE
         try:
             fields = msgspec.json.decode(path.read_bytes(), type=dict)
@@ -157,7 +160,7 @@ class Store:
                 self._sweep(name)
 
     def remove(self, name: str) -> None:
-        self.manifest(name)
+        self._check_stored(name)
         with exclusive(self.root / name / zones.LOCK_FILE):
             (self.root / name / zones.MANIFEST_FILE).unlink()
             shutil.rmtree(self.root / name / FETCHED, ignore_errors=True)

@@ -15,7 +15,7 @@ from skydiff.catalogs.geometry import SLACK_DEG, Floats
 from skydiff.catalogs.sorting import ZoneSorter
 from skydiff.errors import InputError
 from skydiff.io.atomic import atomic_path
-from skydiff.io.tables import plain_name
+from skydiff.io.tables import plain_name, unique_names
 from skydiff.io.tables.arrow import describe, empty_table, is_text, to_arrow, to_numpy
 from skydiff.io.tables.sky import Coordinates
 
@@ -60,7 +60,7 @@ def _stored_form(table: pa.Table, coordinates: Coordinates, ra: Floats, dec: Flo
     """The table with its positions in `ra` and `dec`. Coordinate columns of other names stay beside them."""
     for name, source, values in (("ra", coordinates.ra, ra), ("dec", coordinates.dec, dec)):
         replaced = plain_name(source) == name
-        names = [f"{n}_original" if n.lower() == name and n != source else n for n in table.column_names]
+        names = unique_names([f"{n}_original" if n.lower() == name and n != source else n for n in table.column_names])
         table = table.rename_columns(names) if names != table.column_names else table
         change = table.set_column if replaced else table.add_column
         place = names.index(source) if replaced else len(names)

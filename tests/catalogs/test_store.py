@@ -187,3 +187,23 @@ def test_every_kind_of_parquet_column_comes_through_a_match(catalog, tmp_path):
     pairs = pq.read_table(tmp_path / "out.parquet")
     for name, values in columns.items():
         assert pairs[f"{name}_a"].to_pylist() == pairs[f"{name}_b"].to_pylist() == values.to_pylist()
+
+
+def test_a_stored_catalogues_folder_imports_and_matches_without_its_margins(catalog, store, tmp_path):
+    folder = store.write("first", {"ra": [1.0, 2.0], "dec": [0.0001, 0.1]}).path
+    assert list(folder.glob("margin_*"))
+    assert catalog("import", folder, "--name", "again", "--json").json["rows"] == 2
+    assert catalog("match", folder, "first", "--radius", 1, "-o", tmp_path / "p.parquet", "--json").json["pairs"] == 2
+    assert catalog("match", folder, "first", "--radius", 1, "-o", folder / "p.parquet").status == 2
+
+
+def test_a_catalogue_with_a_damaged_manifest_can_be_removed(catalog, store):
+    store.write("broken", {"ra": [1.0], "dec": [2.0]})
+    (store.root / "broken/catalog.json").write_text("{")
+    assert (catalog("remove", "broken").status, store.names()) == (0, [])
+
+
+def test_displaced_coordinate_columns_never_share_a_name(catalog, store, tmp_path):
+    (path := tmp_path / "t.csv").write_text("ra,ra_original,x,y\n1,2,3,4\n")
+    catalog("import", path, "--name", "t", "--ra-column", "x", "--dec-column", "y")
+    assert list(store.open("t").read().to_pylist()[0].values()) == [1, 2, 3, 4, 3, 4]

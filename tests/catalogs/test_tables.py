@@ -2,6 +2,7 @@ import gzip
 from contextlib import suppress
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from astropy.coordinates import SkyCoord
@@ -17,6 +18,8 @@ from skydiff.io.tables.sky import read_sky_table
 
 BIG = 9007199254740993
 CLEAN = f"id,ra,dec,mag\n{BIG},187.5,-0.5,12.5\n2,15,45.25,13\n"
+VOTABLE = '<VOTABLE version="1.1"><RESOURCE><TABLE>{}<DATA>{}</DATA></TABLE></RESOURCE></VOTABLE>'
+FIELDS = '<FIELD name="ra" datatype="short"/><FIELD name="dec" datatype="short"/>'
 SAME = {
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
@@ -38,6 +41,7 @@ SAME = {
     "units and a rule": CLEAN.replace("mag\n", "mag\n,deg,deg,mag\n--,---,---,---\n"),
     "units in headings": CLEAN.replace("ra,dec", "RA (deg),Dec [deg]"),
     "header again": CLEAN.replace("\n2", "\nid,ra,dec,mag\n2"),
+    "two files from Windows": "\ufeff" + CLEAN.replace("\n2", "\n\ufeffid,ra,dec,mag\n2"),
     "quoted": "\n".join('"' + line.replace(",", '","') + '"' for line in CLEAN.split()),
     "minus sign": CLEAN.replace("-", "\u2212"),
     "colons": f"id,ra,dec,mag\n{BIG},12:30:00,-00:30:00.0,12.5\n2,01:00:00,+45:15,13\n",
@@ -90,6 +94,13 @@ def test_a_headerless_file_takes_names_and_loses_no_row(saved):
         (gzip.compress(CLEAN.encode())[:-12], "ended before"),
         (b"PK\x03\x04", "save the table as CSV"),
         ('<?xml version="1.0"?><VOTABLE><STREAM href="rows.bin"/></VOTABLE>', "not followed"),
+        ('<?xml version="1.0"?><html/>', "not a VOTable"),
+        (VOTABLE.format(FIELDS, "<TABLEDATA><TR><TD>1</TD></TR></TABLEDATA>"), "1 cells"),
+        (VOTABLE.format(FIELDS, "<TABLEDATA><TR><TD>1</TD><TD>2</TD></TABLEDATA>"), "incomplete"),
+        (VOTABLE.format(FIELDS, "<TABLEDATA><TR><TD>70000</TD><TD>2</TD></TR></TABLEDATA>"), "'ra'.*70000"),
+        (VOTABLE.format(FIELDS, "<BINARY><STREAM>AAAA</STREAM></BINARY>"), "incomplete"),
+        (VOTABLE.format(FIELDS, "<FITS><STREAM>AAAA</STREAM></FITS>"), "stored as FITS"),
+        (VOTABLE.format('<FIELD name="ra" datatype="real"/>', ""), "'real'"),
     ],
 )
 def test_what_is_ambiguous_or_broken_gets_a_message(saved, content, cause):
@@ -236,3 +247,104 @@ def test_cells_that_astropy_masked_in_parquet_are_missing(tmp_path):
     Table({"ra": ra, "dec": [1.0, 2.0, 3.0], "id": ids}).write(tmp_path / "masked.parquet")
     sky = read_sky_table(tmp_path / "masked.parquet")
     assert (sky.bad_rows, sky.table.to_pydict()) == (1, {"ra": [10, 30], "dec": [1, 3], "id": [None, BIG]})
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("header", ["name,ra,dec\n", "#name,ra,dec\n", ""])
+def test_rows_that_start_with_a_hash_are_kept_or_counted(saved, caplog, delimiter, header):
+    text = header + '#1,1,2\nb,3,4\n#a remark\n#REF!,5,6\n"# 4",7,8\n# gone,9,10\n#N/A,11,12\n'
+    sky = read_sky_table(saved(text.replace(",", delimiter)), names=["name", "ra", "dec"])
+    assert sky.table["name"].to_pylist() == ["#1", "b", "#REF!", "# 4", "#N/A"]
+    assert ["kept 3 lines" in caplog.text, "left out 1 line " in caplog.text] == [True, True]
+
+
+def test_between_spaces_a_hash_takes_a_row_out_and_says_so(saved, caplog):
+    sky = read_sky_table(saved('name ra dec\na 1 2\n#b 3 4\n"#c" 5 6\n'))
+    assert sky.table["name"].to_pylist() == ["a", "#c"]
+    assert "left out 1 line " in caplog.text
+
+
+def test_ecsv_keeps_the_names_that_astropy_writes_with_a_bare_hash(tmp_path):
+    Table({"name": ["#1", "b"], "ra": [1.0, 2.0]}).write(tmp_path / "t.ecsv")
+    assert read_table(tmp_path / "t.ecsv").to_pydict() == {"name": ["#1", "b"], "ra": [1, 2]}
+
+
+def test_a_typeset_minus_is_a_sign_in_numbers_and_stays_in_text(saved):
+    text = "name,RAh,RAm,RAs,DEd,DEm,DEs,n\nJ12~05,1,0,0,~00,30,0,~3\n".replace("~", "\u2212")
+    sky = read_sky_table(saved(text))
+    assert (sky.table["name"][0].as_py(), sky.table["n"][0].as_py(), sky.dec[0]) == ("J12\u221205", -3, -0.5)
+
+
+def test_galactic_columns_are_converted_whatever_unit_is_given(saved):
+    path = saved("glon,glat\n10,20\n")
+    assert read_sky_table(path, ra_unit="deg").dec == read_sky_table(path).dec != 20
+
+
+@pytest.mark.parametrize("form", ["tabledata", "binary", "binary2"])
+def test_every_votable_type_reads_as_astropy_wrote_it(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(tables, "BATCH_BYTES", 400)
+    expected = {
+        "boolean": [True, False], "unsignedByte": [255, 0], "short": [-3, None], "int": [2**31 - 1, 0],
+        "long": [BIG, -1], "float": [0.5, None], "double": [-np.inf, 0.1], "bit": [False, True],
+        "char *": ["a <&> b", None], "char 5": ["ab", "abcde"], "unicodeChar *": ["é星", "x"],
+        "int 2": [[1, 2], [3, 4]], "double *": [[1.5], [2.5, 3]], "bit 3": [[True, False, True], [False, False, True]],
+    }  # fmt: skip
+    document = votable.tree.VOTableFile()
+    document.resources.append(resource := votable.tree.Resource())
+    resource.tables.append(element := votable.tree.TableElement(document))
+    for number, name in enumerate(expected):
+        datatype, _, size = name.partition(" ")
+        field = votable.tree.Field(document, ID=f"c{number}", name=name, datatype=datatype, arraysize=size or None)
+        field.values.null = -99 if name == "short" else None
+        field._setup({}, None)
+        element.fields.append(field)
+    element.create_arrays(2)
+    for number, (name, cells) in enumerate(expected.items()):
+        for row, cell in enumerate(cells):
+            cell = {"short": -99, "float": np.nan, "char *": ""}[name] if cell is None else cell
+            element.array.data[f"c{number}"][row] = np.ma.array(cell, mask=False) if name == "double *" else cell
+    document.to_xml(str(tmp_path / "t.vot"), tabledata_format=form)
+    assert read_table(tmp_path / "t.vot").to_pydict() == expected
+
+
+def test_votable_text_in_the_forms_that_xml_allows(saved, monkeypatch):
+    monkeypatch.setattr(tables, "BATCH_BYTES", 40)
+    fields = '<v:FIELD name="n" datatype="int"/><v:FIELD name="n" datatype="char" arraysize="*"/>'
+    rows = "<v:TR><v:TD> +5 </v:TD><v:TD><![CDATA[<é>]]></v:TD></v:TR><!-- x --><v:TR ID='r'><v:TD/><v:TD/></v:TR>"
+    rows += "<v:TR><v:TD>0x1F</v:TD><v:TD>&#65;</v:TD></v:TR>"
+    data = f"<v:DATA><v:TABLEDATA>{rows}</v:TABLEDATA></v:DATA>"
+    text = '<?xml version="1.0" encoding="ISO-8859-1"?><v:VOTABLE xmlns:v="urn:v" version="1.1"><v:RESOURCE>'
+    text += f'<v:TABLE ID="t">{fields}{data}</v:TABLE><v:TABLE name="again" ref="t">{data}</v:TABLE>'
+    path = saved(gzip.compress(f"{text}</v:RESOURCE></v:VOTABLE>".encode("latin-1")))
+    for table in "1", "again":
+        assert read_table(path, table=table).to_pydict() == {"n": [5, None, 31], "n_2": ["<é>", None, "A"]}
+
+
+def test_a_folder_of_parquet_files_is_one_table(tmp_path):
+    rows = {"ra": [1.0, 2.0, 3.0], "band": ["g/r", "i", None], "field": [7, 8, 9]}
+    pq.write_to_dataset(pa.table(rows), tmp_path, partition_cols=["field", "band"])
+    (tmp_path / "_SUCCESS").touch()
+    (tmp_path / "README").write_text("About these files")
+    assert read_table(tmp_path).to_pydict() == rows
+    pq.write_table(pa.table({"ra": [4]}), tmp_path / "part-without-suffix")
+    assert read_table(tmp_path).to_pylist()[-1] == {"ra": 4, "band": None, "field": None}
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "cause"),
+    [
+        ("b.parquet", Table({"ra": [1.0], "x": [1]}), "a.parquet and b.parquet differ in column 'x'"),
+        ("b.parquet", Table({"ra": [1.0]}, units={"ra": "rad"}), "'ra' or its unit"),
+        ("b.parquet", Table({"ra": ["text"]}), "ra has incompatible types"),
+        ("b.parquet", None, "b.parquet: "),
+        ("margins/b.parquet", Table({"ra": [1.0]}), "in a subfolder"),
+    ],
+)
+def test_a_folder_that_is_not_one_whole_table_is_refused(tmp_path, name, other, cause):
+    (tmp_path / "margins").mkdir()
+    with pytest.raises(InputError, match="no Parquet files"):
+        read_table(tmp_path)
+    Table({"ra": [1.0]}).write(tmp_path / "a.parquet")
+    other.write(tmp_path / name) if other else (tmp_path / name).touch()
+    with pytest.raises(InputError, match=cause):
+        read_table(tmp_path)

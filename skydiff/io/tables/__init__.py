@@ -19,6 +19,7 @@ from skydiff.io.tables.arrow import blank, empty_table, is_number, to_numpy
 BATCH_BYTES = 16 << 20
 MAX_COLUMNS = 5000
 DECIMAL = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+MINUS = "\u2212"
 _UNIT_SUFFIX = re.compile(r"[(\[]([^()\[\]]*)[)\]]\s*$")
 
 
@@ -42,6 +43,11 @@ def open_bytes(path: Path) -> IO[bytes]:
     return gzip.open(path) if packed else path.open("rb")  # type: ignore[return-value]
 
 
+def first_bytes(path: Path) -> bytes:
+    with open_bytes(path) as file:
+        return file.read(4096)
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn whatever a damaged file makes a reader raise into one line that names the file."""
@@ -55,17 +61,17 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def open_table(path: str | Path, *, names: Sequence[str] | None = None, table: str | None = None) -> TableFile:
-    """Open a table of any known format, which its content tells.
+    """Open a table of any known format, which its content tells, or a folder of Parquet files.
 
     `names` names the columns of a text file that has no header. `table` picks, by name or number, one of the
     several tables in a FITS file or VOTable.
     """
     path = Path(path)
     with reading(path):
-        with open_bytes(path) as file:
-            start = file.read(4096)
-        if start.startswith(b"PAR1"):
-            opened = _open_parquet(path)
+        if path.is_dir() or (start := first_bytes(path)).startswith(b"PAR1"):
+            from skydiff.io.tables.parquet import open_parquet
+
+            opened = open_parquet(path)
         elif start.startswith(b"SIMPLE  ="):
             from skydiff.io.tables.astropy import open_fits
 
@@ -73,7 +79,7 @@ def open_table(path: str | Path, *, names: Sequence[str] | None = None, table: s
         elif re.match(rb"(\xef\xbb\xbf)?\s*<(\?xml|!|(\w+:)?VOTABLE)", start):
             from skydiff.io.tables.votable import open_votable
 
-            opened = open_votable(path, table)
+            opened = open_votable(lambda: open_bytes(path), table)
         elif start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise InputError("a workbook or zip archive; save the table as CSV")
         else:
@@ -92,40 +98,14 @@ def read_table(path: str | Path, *, names: Sequence[str] | None = None, table: s
     return open_table(path, names=names, table=table).read()
 
 
-def _plain_field(field: pa.Field) -> pa.Field:
-    """Dictionaries differ from batch to batch, and Arrow cannot pick rows from views, so both are spelled out."""
-    kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-    return field.with_type({pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(kind, kind))
-
-
-def _open_parquet(path: Path) -> TableFile:
-    import pyarrow.parquet as pq
-
-    with pq.ParquetFile(path) as file:
-        metadata, stored = file.metadata, file.schema_arrow
-    schema = pa.schema(map(_plain_field, stored))
-    masks = {}
-    if described := (stored.metadata or {}).get(b"table_meta_yaml"):
-        from skydiff.io.tables.astropy import described_columns
-
-        facts = {field.name: field.metadata for field in described_columns(described.decode().splitlines())[0]}
-        # astropy leaves arbitrary values in masked cells, and marks them in a column of their own.
-        masks = {name: f"{name}.mask" for name in facts if pa.field(f"{name}.mask", pa.bool_()) in stored}
-        kept = [field for field in schema if field.name not in masks.values()]
-        schema = pa.schema(field.with_metadata(facts.get(field.name) or {}) for field in kept)
-
-    def batches() -> Iterator[pa.Table]:
-        rows = max(1024, BATCH_BYTES // (8 * max(1, metadata.num_columns)))
-        with pq.ParquetFile(path, metadata=metadata, buffer_size=1 << 18, pre_buffer=False) as file:
-            for batch in file.iter_batches(rows, use_threads=False):
-                columns = [
-                    blank(column, to_numpy(batch[masks[name]], bool)) if name in masks else column
-                    for name, column in zip(stored.names, batch.columns, strict=True)
-                    if name not in masks.values()
-                ]
-                yield pa.Table.from_arrays(columns, schema=schema)
-
-    return TableFile(schema, batches, metadata.num_rows)
+def unique_names(names: Sequence[str]) -> list[str]:
+    taken: dict[str, None] = {}
+    for number, name in enumerate(names, 1):
+        name = name or f"col{number}"
+        while name in taken:
+            name = f"{name}_{number}"
+        taken[name] = None
+    return list(taken)
 
 
 def split_unit(name: str) -> tuple[str, str]:
@@ -159,7 +139,7 @@ def numbers(table: pa.Table, name: str) -> NDArray[np.float64]:
     import pyarrow.compute as pc
 
     try:
-        text = pc.utf8_trim_whitespace(column.cast(pa.string()))
+        text = pc.replace_substring(pc.utf8_trim_whitespace(column.cast(pa.string())), MINUS, "-")
     except pa.ArrowException as error:
         raise InputError(f"column '{name}' holds {column.type}, not numbers") from error
     return to_numpy(blank(text, ~to_numpy(pc.match_substring_regex(text, f"^{DECIMAL}$"), bool)))

@@ -1,6 +1,7 @@
 """Between Arrow and NumPy. PyArrow's own converters import pandas if it is there, which takes a quarter second."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,33 @@ type Column = pa.Array | pa.ChunkedArray
 _NUMPY_TYPES = {pa.from_numpy_dtype(np.dtype(code)): code for code in ("i1", "i2", "i4", "i8", "u8", "f4", "f8")}
 
 
+def text_array(texts: Iterable[str]) -> pa.Array:
+    encoded = list(map(str.encode, texts))
+    offsets = np.zeros(len(encoded) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)), out=offsets[1:])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.large_string(), len(encoded), buffers).cast(pa.string())
+
+
 def to_arrow(values: ArrayLike, missing: NDArray[np.bool_] | None = None) -> pa.Array:
     """An Arrow array of the values. Further dimensions become a list in each row."""
     values = np.asarray(values)
     if values.ndim > 1:
-        width = int(np.prod(values.shape[1:]))
         flat = to_arrow(values.ravel(), None if missing is None else missing.ravel())
-        return pa.ListArray.from_arrays(to_arrow(np.arange(len(values) + 1, dtype=np.int32) * width), flat)
+        return in_rows(flat, np.full(len(values), math.prod(values.shape[1:])))
+    if values.dtype.kind == "U" and missing is None:
+        return text_array(values.tolist())
     if values.dtype.kind not in "biuf":
         return pa.array(values, mask=missing)
     valid = None if missing is None or not missing.any() else pa.py_buffer(np.packbits(~missing, bitorder="little"))
     native = np.ascontiguousarray(values, dtype=values.dtype.newbyteorder("="))
     data = np.packbits(native, bitorder="little") if native.dtype.kind == "b" else native
     return pa.Array.from_buffers(pa.from_numpy_dtype(native.dtype), len(native), [valid, pa.py_buffer(data)])
+
+
+def in_rows(items: pa.Array, counts: NDArray[np.int64]) -> pa.Array:
+    """Lists of so many items each."""
+    return pa.ListArray.from_arrays(to_arrow(np.cumsum(np.append(0, counts), dtype=np.int32)), items)
 
 
 def to_numpy(column: Column, dtype: Any = np.float64) -> NDArray[Any]:
@@ -64,6 +79,14 @@ def take_rows(table: pa.Table, rows: NDArray[np.int64]) -> list[Column]:
 def blank(column: Column, missing: NDArray[np.bool_]) -> Column:
     """The column with nulls in the marked rows."""
     return column.take(to_arrow(np.arange(len(column)), missing)) if missing.any() else column
+
+
+def trimmed(texts: Column) -> Column:
+    """Text without the spaces around it, and null where nothing is left."""
+    import pyarrow.compute as pc
+
+    texts = pc.utf8_trim_whitespace(texts)
+    return blank(texts, to_numpy(pc.binary_length(texts), np.int32) == 0)
 
 
 def is_text(kind: pa.DataType) -> bool:

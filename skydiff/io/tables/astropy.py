@@ -1,15 +1,15 @@
 """FITS tables, which astropy decodes a batch of rows at a time, and astropy's tables as Arrow."""
 
+import math
 import re
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from astropy.io import fits
 from astropy.table import Table
 from astropy.table.meta import YamlParseError, get_header_from_yaml
@@ -17,8 +17,8 @@ from astropy.table.meta import YamlParseError, get_header_from_yaml
 from skydiff.errors import InputError
 from skydiff.io import tables
 from skydiff.io.tables import TableFile, open_bytes
-from skydiff.io.tables.arrow import blank, describe, to_arrow, to_numpy
-from skydiff.io.tables.sky import has_coordinates
+from skydiff.io.tables.arrow import describe, in_rows, text_array, to_arrow, trimmed
+from skydiff.io.tables.sky import choose_table
 
 
 @contextmanager
@@ -40,12 +40,9 @@ def _column(column: Any, variable_type: pa.DataType | None) -> pa.Array:
         return pa.array(cells, pa.list_(variable_type))
     if values.dtype.kind in "biuf":
         return to_arrow(values, missing | np.isnan(values) if values.dtype.kind == "f" else missing)
-    if values.dtype.kind == "S":
-        values = np.strings.decode(values, "utf-8", "replace")
-    if values.ndim > 1:
-        return to_arrow(values.astype(str), missing)
-    text = pc.utf8_trim_whitespace(pa.array(values.astype(str), pa.string(), mask=missing))
-    return blank(text, to_numpy(pc.binary_length(text), np.int32) == 0)
+    values = np.strings.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values.astype(str)
+    text = trimmed(text_array(np.where(missing, "", values).ravel().tolist()))
+    return in_rows(text, np.full(len(values), math.prod(values.shape[1:]))) if values.ndim > 1 else text
 
 
 def from_astropy(table: Table, facts: Mapping[str, Mapping[str, Any]] | None = None) -> pa.Table:
@@ -87,21 +84,6 @@ def described_columns(lines: Iterable[str]) -> tuple[list[pa.Field], str]:
         raise InputError("the header that describes its columns is not valid YAML") from error
 
 
-def choose_table(found: Mapping[int, tuple[str, pa.Schema]], wanted: str | None) -> int:
-    """The number of the wanted table or, if none is asked for, of the only one that could be meant."""
-    if not found:
-        raise InputError("holds no table")
-    if wanted is None:
-        chosen = [number for number, (_, schema) in found.items() if has_coordinates(schema)] or list(found)
-    else:
-        chosen = [number for number, (name, _) in found.items() if wanted.lower() in (str(number), name.lower())]
-    if len(chosen) == 1:
-        return chosen[0]
-    listed = ", ".join(f"{number} {found[number][0]}".strip() for number in (chosen or list(found))[:8])
-    problem = f"holds {len(chosen)} tables" if chosen else f"has no table '{wanted}'"
-    raise InputError(f"{problem}; choose one with --table: {listed}{', ...' if len(chosen or found) > 8 else ''}")
-
-
 def _decode(hdu: Any) -> pa.Table:
     frame = {"frame": hdu.header.get("RADESYS") or hdu.header.get("RADECSYS"), "equinox": hdu.header.get("EQUINOX")}
     data = hdu.data
@@ -140,15 +122,6 @@ def _fits_batches(path: Path, number: int) -> Generator[pa.Table]:
             yield batch
 
 
-def from_batches(read: Callable[[], Generator[pa.Table]], rows: int | None) -> TableFile:
-    """A table whose schema is that of its first batch."""
-    with closing(read()) as batches:
-        first = next(batches)
-    if len(first) == rows:
-        return TableFile(first.schema, lambda: iter([first]), rows)
-    return TableFile(first.schema, lambda: (batch.cast(first.schema) for batch in read()), rows)
-
-
 def open_fits(path: Path, wanted: str | None) -> TableFile:
     with lenient(), fits.open(path) as hdus:
         found = {
@@ -158,4 +131,8 @@ def open_fits(path: Path, wanted: str | None) -> TableFile:
         }
         number = choose_table(found, wanted)
         rows = hdus[number].header["NAXIS2"]
-    return from_batches(lambda: _fits_batches(path, number), rows)
+    with closing(_fits_batches(path, number)) as batches:
+        first = next(batches)
+    if len(first) == rows:
+        return TableFile(first.schema, lambda: iter([first]), rows)
+    return TableFile(first.schema, lambda: (batch.cast(first.schema) for batch in _fits_batches(path, number)), rows)

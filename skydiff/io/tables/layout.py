@@ -5,16 +5,16 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import pyarrow as pa
 
 from skydiff.errors import InputError
-from skydiff.io.tables import DECIMAL, MAX_COLUMNS, plain_name, split_unit
-from skydiff.io.tables.arrow import describe
+from skydiff.io.tables import DECIMAL, MAX_COLUMNS, plain_name, split_unit, unique_names
+from skydiff.io.tables.arrow import describe, is_text
 
-MISSING = r"(?i:|nan|null|none|n/a|#n/a|na|<na>|\\n|-|--|---)"
-# A comment, a blank line, a row of empty cells or a rule. Both Python and Arrow read this pattern.
-NOT_A_ROW = r'[ \t]*(?:"?#(?:[^N\n].*|N(?:[^/\n].*)?)?|[-=+|,;:" \t]*)'
+# A comment, a blank line, a row of empty cells or a rule.
+NOT_A_ROW = r'[ \t]*+(?:"?#(?!N/).*|[-=+|,;:" \t]*+)'
 _NUMBER = re.compile(rf"{DECIMAL}|[+\-\u2212]?\d[\d.,: hdms°'\"]*")
 _DEGREES = re.compile(r"""(?i)[(\["]?(deg(rees?)?|d:m:s|dd:mm:ss(\.s+)?)[)\]"]?""")
 _SEXTRACTOR = re.compile(r"#\s+(\d+)\s+(\w+)")
@@ -30,6 +30,11 @@ class Layout:
     typed: bool = False
     header: list[str] = field(default_factory=list)
 
+    @property
+    def allows_hash_cells(self) -> bool:
+        """In plain columns between spaces, `#` is how people take a row out. astropy writes it unquoted in ECSV."""
+        return is_text(self.fields[0].type) if self.typed else self.delimiter != " "
+
 
 def split(line: str, delimiter: str) -> list[str]:
     line = line.replace("\t", " ").strip() if delimiter == " " else line
@@ -41,6 +46,17 @@ def split(line: str, delimiter: str) -> list[str]:
 
 def _is_heading(cells: Sequence[str]) -> bool:
     return any(cells) and not any(_NUMBER.fullmatch(cell) for cell in cells)
+
+
+def looks_like_row(comment: str, delimiter: str, width: int) -> bool:
+    """Whether a line that starts with `#` has the table's cells, with a number among those after the first."""
+    cells = split(re.sub(r"^\s*#\s+", "", comment), delimiter)
+    return "#" in comment and len(cells) == width and any(map(_NUMBER.fullmatch, cells[1:]))
+
+
+def starts_with_hash_cell(line: str, delimiter: str, width: int) -> bool:
+    """Whether a line is a row with a first cell such as `#12` or `#REF!`, and so no comment."""
+    return bool(re.match(r'\s*(#\S|"#)', line)) and looks_like_row(line, delimiter, width)
 
 
 def _is_units(cells: Sequence[str]) -> bool:
@@ -78,16 +94,6 @@ def _commented_header(comments: Sequence[str], delimiter: str, width: int) -> li
     return None
 
 
-def _unique(names: Sequence[str]) -> list[str]:
-    taken: dict[str, None] = {}
-    for number, name in enumerate(names, 1):
-        name = name or f"col{number}"
-        while name in taken:
-            name = f"{name}_{number}"
-        taken[name] = None
-    return list(taken)
-
-
 def _has_decimal_commas(cells: Sequence[str], delimiter: str) -> bool:
     commas = [cell for cell in cells if re.fullmatch(r"[+-]?[\d: ]+,\d+(?:[eE][+-]?\d+)?", cell)]
     if any(re.fullmatch(r"[+-]?\d*\.\d+", cell) for cell in cells) and delimiter != ";":
@@ -97,7 +103,7 @@ def _has_decimal_commas(cells: Sequence[str], delimiter: str) -> bool:
 
 def find_layout(lines: Sequence[str], names: Sequence[str] | None) -> Layout:
     """The layout of a table that starts with these lines."""
-    rows = [(number, line) for number, line in enumerate(lines) if not re.fullmatch(NOT_A_ROW, line)][:200]
+    rows = list(islice(((n, line) for n, line in enumerate(lines) if not re.fullmatch(NOT_A_ROW, line)), 200))
     if not rows:
         raise InputError("holds no table: it is empty, or has only comments")
     delimiter, width = _delimiter([line for _, line in rows])
@@ -125,6 +131,8 @@ def find_layout(lines: Sequence[str], names: Sequence[str] | None) -> Layout:
     else:
         start = cut[next(i for i, (_, cells) in enumerate(cut) if i >= (data or 0) or not _is_heading(cells))][0]
         start = cut[full[0]][0] if filled[0] < width and full[0] > 0 and start < cut[full[0]][0] else start
+        if delimiter != " ":
+            start = next((n for n in range(start) if starts_with_hash_cell(lines[n], delimiter, width)), start)
         header = _commented_header([line for line in lines[:start] if "#" in line], delimiter, width) or []
         if header and names and not {name.lower() for name in names} & {cell.lower() for cell in header}:
             header = []
@@ -134,7 +142,7 @@ def find_layout(lines: Sequence[str], names: Sequence[str] | None) -> Layout:
     units += [""] * len(headings)
     fields = [
         describe(name, pa.string(), unit=unit.strip("()[]") or split_unit(name)[1])
-        for name, unit in zip(_unique(headings), units, strict=False)
+        for name, unit in zip(unique_names(headings), units, strict=False)
     ]
     cells = [cell for number, row in cut if number >= start for cell in row]
     return Layout(fields, delimiter, start, not header, _has_decimal_commas(cells, delimiter), header=header)

@@ -1,7 +1,7 @@
 """Finds a table's coordinate columns and turns them into ICRS degrees."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from skydiff.errors import InputError
-from skydiff.io.tables import find_column, numbers, open_table, plain_name, reading, split_unit
+from skydiff.io.tables import MINUS, find_column, numbers, open_table, plain_name, reading, split_unit
 from skydiff.io.tables.arrow import fact, is_text, to_arrow, to_numpy
 
 type Degrees = NDArray[np.float64]
@@ -69,8 +69,19 @@ def _candidates(schema: pa.Schema) -> list[tuple[str, str]]:
     return pairs or [(names[a][0], names[d][0]) for a, d in _OTHER_PAIRS if a in names and d in names][:1]
 
 
-def has_coordinates(schema: pa.Schema) -> bool:
-    return bool(_candidates(schema))
+def choose_table(found: Mapping[int, tuple[str, pa.Schema]], wanted: str | None) -> int:
+    """The number of the wanted table or, if none is asked for, of the only one that could be meant."""
+    if not found:
+        raise InputError("holds no table")
+    if wanted is None:
+        chosen = [number for number, (_, schema) in found.items() if _candidates(schema)] or list(found)
+    else:
+        chosen = [number for number, (name, _) in found.items() if wanted.lower() in (str(number), name.lower())]
+    if len(chosen) == 1:
+        return chosen[0]
+    listed = ", ".join(f"{number} {found[number][0]}".strip() for number in (chosen or list(found))[:8])
+    problem = f"holds {len(chosen)} tables" if chosen else f"has no table '{wanted}'"
+    raise InputError(f"{problem}; choose one with --table: {listed}{', ...' if len(chosen or found) > 8 else ''}")
 
 
 def _stated_unit(field: pa.Field) -> float | None:
@@ -146,7 +157,7 @@ class Coordinates:
             return values
         import pyarrow.compute as pc
 
-        bare = pc.replace_substring_regex(table[name], r"^([+-]?\d+)(?:,(\d+)|\.(\d+)\s*°)$", r"\1.\2\3")
+        bare = pc.replace_substring_regex(table[name], rf"^([+{MINUS}-]?\d+)(?:,(\d+)|\.(\d+)\s*°)$", r"\1.\2\3")
         values = numbers(pa.table({name: bare}), name) * (unit_deg or 1.0)
         parsed, hours, degrees = _sexagesimal(table[name])
         scale = np.where(hours, 15.0, np.where(degrees, 1.0, unit_deg or sexagesimal_deg))
@@ -205,10 +216,11 @@ def find_coordinates(
         rest = list(filter(None, parts))
         return Coordinates(ra, dec, 15.0, 1.0, ra_parts=(ra, *rest[:2]), dec_parts=(dec, *rest[2:], *sign[:1]))
     if ra_unit:
-        return Coordinates(ra, dec, _UNITS[ra_unit], _UNITS["rad" if ra_unit == "rad" else "deg"])
-    hours = 15.0 if plain_name(ra) == "rah" else None
-    units = _stated_unit(_field(schema, ra)) or hours, _stated_unit(_field(schema, dec))
-    return Coordinates(ra, dec, *units, galactic=plain_name(ra) == "glon")
+        units: tuple[float | None, ...] = _UNITS[ra_unit], _UNITS["rad" if ra_unit == "rad" else "deg"]
+    else:
+        hours = 15.0 if plain_name(ra) == "rah" else None
+        units = _stated_unit(_field(schema, ra)) or hours, _stated_unit(_field(schema, dec))
+    return Coordinates(ra, dec, units[0], units[1], galactic=plain_name(ra) == "glon")
 
 
 @dataclass(frozen=True)
