@@ -1,7 +1,7 @@
 """The Minor Planet Center's one-line formats for asteroids (MPCORB.DAT) and comets (CometEls.txt)."""
 
 import io
-import shutil
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,11 +14,12 @@ from erfa import ufunc as erfa
 
 from skydiff.catalogs.geometry import Floats
 from skydiff.catalogs.orbits import KINDS, OrbitFiles, elements_table, from_mean_anomaly, possible
+from skydiff.console import progress
 from skydiff.errors import InputError, SkydiffError
 from skydiff.io.tables import numbers, open_bytes, reading
-from skydiff.io.tables.arrow import to_arrow, to_numpy
+from skydiff.io.tables.arrow import text_array, to_arrow, to_numpy
 
-BLOCK_CHARACTERS = 32 << 20
+BLOCK_CHARACTERS = 4 << 20
 MAX_LINE_CHARACTERS = 10_000
 # Comets jet gas, so they stray from their orbits about as fast as a poorly known asteroid.
 COMET_UNCERTAINTY = 4
@@ -101,15 +102,15 @@ def _comets(lines: pa.Array) -> pa.Table:
 def _blocks(path: Path) -> Iterator[pa.Array]:
     with io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig", errors="replace") as file:
         while text := file.read(BLOCK_CHARACTERS):
-            yield pa.array((text + file.readline(MAX_LINE_CHARACTERS)).removesuffix("\n").split("\n"), pa.string())
+            yield text_array((text + file.readline(MAX_LINE_CHARACTERS)).removesuffix("\n").split("\n"))
 
 
 def read_orbits(path: Path) -> OrbitFile:
     found: dict[str, list[pa.Table]] = {kind: [] for kind in KINDS}
     bad_lines: list[int] = []
-    passed, started = 0, False
+    passed = 0
     with reading(path):
-        for lines in _blocks(path):
+        for lines in progress(_blocks(path), "Reading orbits"):
             bad = ~to_numpy(pc.match_substring_regex(lines, r"^\s*(#|$)"), bool)
             first = len(lines)
             for kind, pattern, parse in (("asteroids", _ASTEROID, _asteroids), ("comets", _COMET, _comets)):
@@ -119,8 +120,9 @@ def read_orbits(path: Path) -> OrbitFile:
                     good = possible(elements)
                     found[kind].append(elements.filter(to_arrow(good)))
                     bad[rows[good]], first = False, min(first, rows[0])
-            if not started:  # what comes before the first orbit is the file's header
-                bad[:first], started = False, first < len(lines)
+            if not passed:  # the Center's header ends in a rule
+                rules = np.flatnonzero(to_numpy(pc.starts_with(lines[:first], "-----"), bool))
+                bad[: rules.max(initial=-1) + 1] = False
             bad_lines += (np.flatnonzero(bad) + passed + 1).tolist()
             passed += len(lines)
         elements = {kind: pa.concat_tables(parts) for kind, parts in found.items() if sum(map(len, parts))}
@@ -137,7 +139,8 @@ def _download(url: str) -> OrbitFile:
         path = Path(folder) / "download"
         try:
             with urlopen(url, timeout=120) as reply, path.open("wb") as file:
-                shutil.copyfileobj(reply, file)
+                pieces = math.ceil((getattr(reply, "length", None) or 0) / 2**20) or None
+                file.writelines(progress(iter(lambda: reply.read(2**20), b""), "Downloading orbits", total=pieces))
                 if getattr(reply, "length", 0):
                     raise HTTPException("the download was cut short")
             return read_orbits(path)

@@ -17,6 +17,7 @@ from skydiff.catalogs.kernel import SkyIndex, sky_keys
 from skydiff.catalogs.orbits import OrbitFiles
 from skydiff.catalogs.planets import planet_table
 from skydiff.catalogs.store import exclusive
+from skydiff.console import progress
 from skydiff.io.atomic import atomic_path
 from skydiff.io.tables.arrow import to_arrow, to_numpy
 
@@ -56,7 +57,7 @@ def propagate(states: Floats, epochs: Floats, time: float) -> Floats:
     parts = np.array_split(np.arange(len(states)), len(states) // 20_000 + 1)
     with ThreadPoolExecutor(os.process_cpu_count()) as pool:
         moved = pool.map(lambda rows: dynamics.propagate(states[rows], epochs[rows], time, *planets), parts)
-        return np.concatenate(list(moved))
+        return np.concatenate(list(progress(moved, "Propagating orbits", total=len(parts)) if parts[1:] else moved))
 
 
 class Day:
@@ -81,8 +82,8 @@ def _starting_point(files: OrbitFiles, others: dict[int, Path], day: int) -> tup
     """Bodies with their states and the times of those: from a day already made, if one is nearer than the elements."""
     time = day + 0.5
     nearest = min(others, key=lambda other: abs(other - day), default=None)
-    if nearest is not None and abs(nearest - day) < max(10, abs(files.facts(files.kinds()[0])["epoch"] - time)):
-        known = Day(others[nearest])
+    reach = max(10, abs(files.facts(files.kinds()[0])["epoch"] - time))
+    if nearest is not None and abs(nearest - day) < reach and (known := _whole_day(others[nearest])):
         return known.table.select(FACTS), known.states, np.full(len(known.states), known.time)
     parts = [(files.read(kind).replace_schema_metadata(), kind == "comets") for kind in files.kinds()]
     elements = pa.concat_tables(t.append_column("is_comet", to_arrow(np.full(len(t), comet))) for t, comet in parts)
@@ -108,18 +109,28 @@ def _write_day(path: Path, bodies: pa.Table, states: Floats, time: float) -> Non
         writer.write_batch(pa.record_batch([column.combine_chunks() for column in table.columns], table.schema))
 
 
+def _whole_day(path: Path) -> Day | None:
+    """None if the file is missing, or was damaged, as by a power cut."""
+    with suppress(FileNotFoundError, pa.ArrowInvalid):
+        return Day(path)
+    return None
+
+
 def open_day(files: OrbitFiles, identity: str, day: int) -> Day:
     """The bodies on a UTC day, given as an MJD. One process makes it if it is not there, and the others wait."""
     prefix = f"day-{VERSION}-{identity}-"
     path = files.folder / f"{prefix}{day}.arrow"
-    with suppress(FileNotFoundError):
-        return Day(path)
+    if found := _whole_day(path):
+        return found
     with exclusive(files.folder / zones.LOCK_FILE):
-        if not path.is_file():
-            made = sorted(files.folder.glob("day-*.arrow"), key=lambda other: other.stat().st_mtime)
-            others = {int(other.stem.removeprefix(prefix)): other for other in made if other.name.startswith(prefix)}
-            bodies, states, epochs = _starting_point(files, others, day)
-            _write_day(path, bodies, propagate(states, epochs, day + 0.5), day + 0.5)
-            for other in set(made) - set(list(others.values())[1 - Day(path).kept_days :]):
-                other.unlink()
-        return Day(path)
+        if found := _whole_day(path):
+            return found
+        path.unlink(missing_ok=True)
+        made = sorted(files.folder.glob("day-*.arrow"), key=lambda other: other.stat().st_mtime)
+        others = {int(other.stem.removeprefix(prefix)): other for other in made if other.name.startswith(prefix)}
+        bodies, states, epochs = _starting_point(files, others, day)
+        _write_day(path, bodies, propagate(states, epochs, day + 0.5), day + 0.5)
+        found = Day(path)
+        for other in set(made) - set(list(others.values())[1 - found.kept_days :]):
+            other.unlink()
+        return found

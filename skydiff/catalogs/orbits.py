@@ -15,7 +15,7 @@ from skydiff.catalogs.planets import SUN_GM
 from skydiff.catalogs.store import Store
 from skydiff.errors import InputError, SkydiffError
 from skydiff.io.atomic import atomic_path, make_folder
-from skydiff.io.tables.arrow import to_arrow, to_numpy
+from skydiff.io.tables.arrow import text_array, to_arrow, to_numpy
 from skydiff.site import Site
 
 FORMAT = "1"
@@ -138,7 +138,7 @@ def write_orbits(
 ) -> None:
     """Store asteroids from arrays of elements, in place of the site's asteroids."""
     elements = elements_table(
-        pa.array(names, pa.string()),
+        text_array(names),
         **from_mean_anomaly(epoch_mjd, a_au, e, mean_anomaly_deg),
         inclination_deg=inclination_deg,
         node_deg=node_deg,

@@ -164,6 +164,20 @@ def test_lines_without_an_orbit_are_reported(catalog, site, tmp_path):
     assert catalog("orbits", "import", path).status == 2
 
 
+def test_a_damaged_first_line_is_not_taken_for_a_header(tmp_path):
+    (tmp_path / "orbits").write_text(line(1)[:60] + "\n" + line(2))
+    assert read_orbits(tmp_path / "orbits").bad_lines == [1]
+
+
+@pytest.mark.parametrize("mjd", [MJD, MJD + 1])
+@pytest.mark.parametrize("kept_bytes", [0, 2000])
+def test_a_day_cut_short_on_disk_is_made_again(site, mjd, kept_bytes):
+    population(site, 50).day(MJD)
+    [path] = OrbitFiles(site).folder.glob("day-*")
+    path.write_bytes(path.read_bytes()[:kept_bytes])
+    assert len(MinorPlanets(site).day(mjd).states) == 50
+
+
 def test_refresh_keeps_the_former_orbits_unless_the_download_is_whole(catalog, configure, serve, site):
     replies = [gzip.compress("".join(map(line, range(1, 21))).encode())]
     configure(f'[catalogs]\norbit_urls = ["{serve(lambda *_: replies[0])}/MPCORB.DAT.gz"]')
