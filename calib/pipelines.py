@@ -6,12 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from calib import builders
+from calib import builders, store
 from calib.apply import HAS_BIAS_CARD, calibrate
 from calib.quality import CalibrationSettings, fault
-from calib.store import Calibration, find_calibration, forget_pixels, record_calibration, write_calibration
+from calib.store import Calibration
 from skydiff.cameras.profile import site_profile
 from skydiff.cameras.raw import read_ccd
+from skydiff.console import progress
 from skydiff.ensembles.running import PartError, Row, Run
 from skydiff.errors import InputError
 from skydiff.imaging.exposure import Exposure
@@ -19,10 +20,12 @@ from skydiff.imaging.exposure import Exposure
 # What each kind has taken off its frames before they are combined, and the kinds of frame that it is made from.
 _BEFORE = {"bias": (), "dark": ("bias",), "flat": ("bias", "dark")}
 _MADE_FROM = {"bias": ("bias",), "dark": ("dark",), "flat": ("flat", "science")}
+# The shipped rule groups darks by their length to a tenth of a second.
+DARK_TOLERANCE_S = 0.1
 
 
 def calibration_of(run: Run, frame: Row, ccd: int, *, exposure_s: float | None = None) -> Calibration:
-    return find_calibration(
+    return store.find_calibration(
         run.site,
         run.conn,
         camera=frame["camera"],
@@ -40,7 +43,7 @@ def _before(run: Run, kind: str, frame: Row, ccd: int) -> Calibration:
 
 def _frames(run: Run, kind: str, frames: list[Row], ccd: int) -> Iterator[Exposure]:
     profile = site_profile(run.site)
-    for frame in frames:
+    for frame in progress(frames, "Reading frames"):
         before = _before(run, kind, frame, ccd)
         if kind == "flat" and "bias" in before.missing(profile.calibrations):
             raise PartError("there is no superbias to take off its frames")
@@ -70,7 +73,7 @@ def _build_ccd(run: Run, kind: str, ccd: int, row: Row) -> None:
         exposure = replace(exposure, data=exposure.data / seconds, cards=cards)
     former = calibration_of(run, newest, ccd).rows.get(kind, {}).get("quality", {})
     cause = fault(kind, built, former, run.site.settings("calibration", CalibrationSettings))
-    path = write_calibration(run.site, exposure, kind=kind, ccd=ccd)
+    path = store.write_calibration(run.site, exposure, kind=kind, ccd=ccd)
     run.files.append(path)
     row = row | {
         "ccd": ccd,
@@ -80,7 +83,7 @@ def _build_ccd(run: Run, kind: str, ccd: int, row: Row) -> None:
         "quality": built.quality | ({"fault": cause} if cause else {}),
         "provenance": run.provenance(frames=[frame["id"] for frame in frames], calibrations=before.ids),
     }
-    run.on_commit(partial(record_calibration, run.conn, row))
+    run.on_commit(partial(store.record_calibration, run.conn, row))
     if cause:
         raise PartError(f"failed its quality check: {cause}")
 
@@ -90,12 +93,11 @@ def _build(run: Run, kind: str, **columns: object) -> None:
         if frame["kind"] not in _MADE_FROM[kind]:
             raise InputError(f"{frame['name']} is a {frame['kind']} frame, which cannot go into a super{kind}")
     row = {"kind": kind, "camera": run.shared("camera"), "ensemble_id": run.ensemble["id"], **columns}
+    run.on_commit(partial(store.discard_attempt, run.site, run.conn, run.ensemble["id"]))
     try:
-        for ccd in run.ccds():
-            with run.part(f"CCD {ccd}"):
-                _build_ccd(run, kind, ccd, row)
+        run.for_each_ccd(lambda ccd: _build_ccd(run, kind, ccd, row))
     finally:
-        forget_pixels()
+        store.forget_pixels()
 
 
 def superbias(run: Run) -> None:
@@ -103,10 +105,11 @@ def superbias(run: Run) -> None:
 
 
 def superdark(run: Run) -> None:
-    for frame in run.frames:
-        frame["exposure time"] = round(frame["exposure_s"] or 0, 1)
-    run.shared("exposure time")
-    if not (seconds := float(np.median([frame["exposure_s"] or 0 for frame in run.frames]))):
+    lengths = np.array([frame["exposure_s"] or 0 for frame in run.frames])
+    if np.ptp(lengths) > DARK_TOLERANCE_S:
+        short, long = run.frames[lengths.argmin()]["name"], run.frames[lengths.argmax()]["name"]
+        raise InputError(f"mixed exposure times: {short} has {lengths.min():g} s, but {long} has {lengths.max():g} s")
+    if not (seconds := float(np.median(lengths))):
         raise InputError(f"{run.frames[0]['name']} has no exposure time")
     _build(run, "dark", exposure_s=round(seconds, 1) or seconds)
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 # Scaling a dark scales its noise too.
 MAX_DARK_SCALING = 4.0
+# Hot pixels come and go, so a longer dark is preferred only if it is at most this much older.
+MAX_DARK_LAG_DAYS = 30
 
 
 @lru_cache(maxsize=3)
@@ -71,7 +73,7 @@ def forget_pixels() -> None:
 
 
 def _best_dark(darks: list[dict[str, Any]], exposure_s: float | None) -> dict[str, Any] | None:
-    """The longest dark that can be scaled to this exposure time, or else the unscalable one nearest to it."""
+    """The longest recent dark that can be scaled to this exposure time, or else the unscalable one nearest to it."""
 
     def length(row: dict[str, Any]) -> float:
         return row["exposure_s"] or math.inf
@@ -79,7 +81,8 @@ def _best_dark(darks: list[dict[str, Any]], exposure_s: float | None) -> dict[st
     if scalable := [
         row for row in darks if not row["has_bias"] and length(row) * MAX_DARK_SCALING >= (exposure_s or 0)
     ]:
-        return max(scalable, key=length)
+        oldest = min(row["days_apart"] for row in scalable) + MAX_DARK_LAG_DAYS
+        return max((row for row in scalable if row["days_apart"] <= oldest), key=length)
     fixed = [row for row in darks if row["has_bias"]]
     return min(fixed, key=lambda row: abs(length(row) - (exposure_s or 1e9)), default=None)
 
@@ -97,7 +100,9 @@ def find_calibration(
     """Of each kind, the latest that was valid at a time. A frame older than them all takes the earliest."""
     found = db.rows(
         conn,
-        """SELECT DISTINCT ON (kind, exposure_s) id, kind, exposure_s, has_bias, path, quality FROM calibrations
+        """SELECT DISTINCT ON (kind, exposure_s) id, kind, exposure_s, has_bias, path, quality,
+                  abs(date_part('epoch', valid_from) - date_part('epoch', %(at)s::timestamptz)) / 86400 AS days_apart
+           FROM calibrations
            WHERE camera = %(camera)s AND ccd = %(ccd)s AND is_best AND (kind <> 'flat' OR filter = %(filter)s)
            ORDER BY kind, exposure_s, CASE WHEN valid_from <= %(at)s THEN valid_from END DESC NULLS LAST,
                     valid_from, id DESC""",
@@ -125,14 +130,31 @@ def write_calibration(site: Site, exposure: Exposure, *, kind: str, ccd: int) ->
 
 
 def record_calibration(conn: psycopg.Connection, row: dict[str, Any]) -> int:
-    """Add a row as the next version of its kind. One valid from the same time is superseded, if this is best."""
-    row = {"filter": "", "exposure_s": None, "is_best": True} | row
+    """Add a row as the next version of its kind.
+
+    If it is best, it supersedes one valid from the same time. So it does its own group's later ones, whose newest
+    frames have since been excluded.
+    """
+    row = {"filter": "", "exposure_s": None, "is_best": True, "ensemble_id": None} | row
     same = """(camera, ccd, kind, filter) = (%(camera)s, %(ccd)s, %(kind)s, %(filter)s)
               AND exposure_s IS NOT DISTINCT FROM %(exposure_s)s"""
     if row["is_best"]:
-        conn.execute(f"UPDATE calibrations SET is_best = false WHERE {same} AND valid_from = %(valid_from)s", row)
+        conn.execute(
+            f"""UPDATE calibrations SET is_best = false WHERE {same} AND (
+                    valid_from = %(valid_from)s OR valid_from > %(valid_from)s AND ensemble_id IN (
+                        SELECT other.id FROM ensembles own JOIN ensembles other USING (rule_id, camera, group_key)
+                        WHERE own.id = %(ensemble_id)s))""",
+            row,
+        )
     version = db.value(conn, f"SELECT coalesce(max(version), 0) + 1 FROM calibrations WHERE {same}", row)
     return insert(conn, "calibrations", row | {"version": version})
+
+
+def discard_attempt(site: Site, conn: psycopg.Connection, ensemble_id: int) -> None:
+    """Remove what a failed ensemble left for inspection, now that it has run again."""
+    query = "DELETE FROM calibrations WHERE ensemble_id = %s AND quality ? 'fault' RETURNING path"
+    for (path,) in conn.execute(query, [ensemble_id]):
+        (site.root / path).unlink(missing_ok=True)
 
 
 def store_calibration(

@@ -1,11 +1,10 @@
 """`skydiff coadd` and `skydiff refs`."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
-from skydiff.cli import add_json_option, add_site_option, report
+from skydiff.cli import add_json_option, add_site_option, add_threads_option, report
 from skydiff.ensembles.commands import add_build_options, build
 from skydiff.errors import InputError
 
@@ -22,7 +21,7 @@ def coadd(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep-poor", action="store_true", help="also use images of poor seeing or depth")
     parser.add_argument("--union", action="store_true", help="widen the grid to all that two images cover")
     parser.add_argument("--mixed-filters", action="store_true", help="allow images in different filters")
-    parser.add_argument("--threads", type=int, default=min(os.process_cpu_count() or 1, 4), help="default: %(default)s")
+    add_threads_option(parser, 4)
     add_json_option(parser)
     parser.set_defaults(run=_run_coadd)
 
@@ -35,6 +34,7 @@ def _run_coadd(args: argparse.Namespace) -> None:
     from skydiff.console import print_table
     from skydiff.ensembles.members import Members, check_paths
     from skydiff.imaging.coadd import coadd
+    from skydiff.imaging.exposure import Exposure
     from skydiff.io.atomic import make_folder
     from skydiff.io.images import read_exposure
 
@@ -45,7 +45,7 @@ def _run_coadd(args: argparse.Namespace) -> None:
     check_paths(args.images, [args.output])
     members = Members(mixed_filters=args.mixed_filters)
 
-    def load(path: str) -> object:
+    def load(path: str) -> Exposure:
         exposure = read_exposure(path)
         members.admit(path, exposure.data, exposure.cards)
         return exposure
@@ -56,9 +56,8 @@ def _run_coadd(args: argparse.Namespace) -> None:
     except OSError as error:
         raise InputError(f"{args.output.parent}: cannot write in this folder: {error.strerror}") from error
     with stream:
-        loaders: list = [partial(load, path) for path in args.images]
         made = coadd(
-            loaders,
+            [partial(load, path) for path in args.images],
             union=args.union,
             keep_poor=args.keep_poor,
             max_inputs=args.best,
@@ -118,6 +117,7 @@ def _run_import(args: argparse.Namespace) -> int:
     from skydiff import db
     from skydiff.cameras.frames import find_filter
     from skydiff.cameras.profile import site_profile
+    from skydiff.console import progress
     from skydiff.io.images import read_exposure
     from skydiff.site import Site
 
@@ -126,7 +126,7 @@ def _run_import(args: argparse.Namespace) -> int:
     site, status = Site.find(args.site), 0
     profile = site_profile(site)
     with db.connect(site) as conn:
-        for path in args.images:
+        for path in progress(args.images, "Importing"):
             try:
                 exposure = read_exposure(path)
                 if args.zero_point is not None:

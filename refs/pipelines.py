@@ -65,9 +65,8 @@ def _build_ccd(run: Run, ccd: int, row: Row) -> None:
 def reference(run: Run) -> None:
     row = {"camera": run.shared("camera"), "filter": run.shared("filter") or "", "ensemble_id": run.ensemble["id"]}
     fields = {frame["field"] for frame in run.frames}
+    row["field"] = min(fields) if len(fields) == 1 else None
     try:
-        for ccd in run.ccds():
-            with run.part(f"CCD {ccd}"):
-                _build_ccd(run, ccd, row | {"field": min(fields) if len(fields) == 1 else None})
+        run.for_each_ccd(lambda ccd: _build_ccd(run, ccd, row))
     finally:
         forget_pixels()

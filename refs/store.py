@@ -75,7 +75,9 @@ def load_reference(site: Site, row: ReferenceRow) -> Reference:
 def write_site_reference(site: Site, image: Exposure | Coadd) -> dict[str, Any]:
     """Write a reference's file under a new name, and return the columns that describe it."""
     from refs.files import write_reference
+    from skydiff.astrometry.wcs import fit_wcs, pixel_grid
     from skydiff.imaging.coadd import Coadd
+    from skydiff.imaging.warp import pixel_to_world
 
     exposure = image.exposure if isinstance(image, Coadd) else image
     if exposure.wcs is None:
@@ -84,9 +86,12 @@ def write_site_reference(site: Site, image: Exposure | Coadd) -> dict[str, Any]:
     make_folder(site.root / path.parent)
     figures = write_reference(site.root / path, image)
     scale_arcsec = 3600 * float(np.sqrt(abs(np.linalg.det(exposure.wcs.pixel_scale_matrix))))
+    # Its own system may be galactic, or of another equinox.
+    grid = pixel_grid(shape := exposure.data.shape)
+    ra, dec = pixel_to_world(exposure.wcs, grid).T
     combined = exposure.cards.get("NCOMBINE")
     return {
-        **footprint(exposure.wcs, exposure.data.shape),
+        **footprint(fit_wcs(grid, ra, dec, shape), shape),
         "path": str(path),
         "catalog_path": f"{path}[CATALOG]",
         "zero_point": exposure.zero_point,

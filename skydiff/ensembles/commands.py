@@ -1,14 +1,13 @@
 """`skydiff ensembles` and `skydiff stack`, and what `calib build` and `refs build` share with them."""
 
 import argparse
-import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from skydiff.cli import add_json_option, add_site_option, report
+from skydiff.cli import add_json_option, add_site_option, add_threads_option, report
 from skydiff.errors import InputError
 
 
@@ -147,6 +146,6 @@ def stack(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mixed-filters", action="store_true", help="allow differences in different filters")
     parser.add_argument("--threshold", type=float, metavar="SIGMA", help="default: about 5.15, set by the seeing")
     parser.add_argument("--model", type=Path, help="a real/bogus model from `skydiff realbogus train`")
-    parser.add_argument("--threads", type=int, default=min(os.process_cpu_count() or 1, 8), help="default: %(default)s")
+    add_threads_option(parser)
     add_json_option(parser)
     parser.set_defaults(run=lambda args: import_module("skydiff.ensembles.stacking").run_stack(args))

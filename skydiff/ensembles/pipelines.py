@@ -52,6 +52,9 @@ def _store(run: Run, row: Row, found: Subtraction, context: Context) -> None:
 
 
 def _stack_ccd(run: Run, inputs: list[Row], context: Context) -> None:
+    run.require(len(inputs), "good differences")
+    if len(inputs) < 2:
+        raise PartError("too few inputs: a stack needs 2 good differences")
     ensemble, first, site = run.ensemble, inputs[0], run.site
     model = site.tables.get("pipeline", {}).get("model")
     found = stack_files(
@@ -103,10 +106,4 @@ def stack(run: Run) -> None:
         [[frame["id"] for frame in run.frames]],
     )
     context = Context(run.site)
-    for ccd in run.ccds():
-        with run.part(f"CCD {ccd}"):
-            inputs = [one for one in differences if one["ccd"] == ccd]
-            run.require(len(inputs), "good differences")
-            if len(inputs) < 2:
-                raise PartError("too few inputs: a stack needs 2 good differences")
-            _stack_ccd(run, inputs, context)
+    run.for_each_ccd(lambda ccd: _stack_ccd(run, [one for one in differences if one["ccd"] == ccd], context))

@@ -107,6 +107,16 @@ def save_rule(conn: psycopg.Connection, rule: Rule, *, rule_id: int | None = Non
     return rule_id
 
 
+def _outcomes(conn: psycopg.Connection, rule: Rule, call: str, arguments: list[Any]) -> list[Row]:
+    with _running(conn, rule):
+        return db.rows(
+            conn,
+            f"""SELECT ensemble_id AS id, %s AS rule, pipeline, camera, group_key AS "group",
+                       cardinality(inputs) AS inputs, version, outcome FROM {call}""",
+            [rule.name, *arguments],
+        )
+
+
 def create(
     conn: psycopg.Connection,
     rule_id: int,
@@ -117,28 +127,15 @@ def create(
     groups: Sequence[str] | None = None,
 ) -> list[Row]:
     """Apply a rule, and return what became of each group."""
-    with _running(conn, rule):
-        return db.rows(
-            conn,
-            """SELECT ensemble_id AS id, %s AS rule, pipeline, camera, group_key AS "group",
-                      cardinality(inputs) AS inputs, version, outcome
-               FROM create_ensembles(%s::int, %s, %s, %s::text[])""",
-            [rule.name, rule_id, test, force, None if groups is None else list(groups)],
-        )
+    arguments = [rule_id, test, force, None if groups is None else list(groups)]
+    return _outcomes(conn, rule, "create_ensembles(%s::int, %s, %s, %s::text[])", arguments)
 
 
 def link(conn: psycopg.Connection, rule_id: int, rule: Rule, ensemble_ids: Sequence[int]) -> list[Row]:
     """Make an ensemble of existing ones for each of a rule's pipelines, without running the rule's SQL."""
     if not rule.of_ensembles:
         raise InputError(f"rule '{rule.name}' groups frames; linking needs one added with --of-ensembles")
-    with _running(conn, rule):
-        return db.rows(
-            conn,
-            """SELECT ensemble_id AS id, %s AS rule, pipeline, camera, group_key AS "group",
-                      cardinality(inputs) AS inputs, version, outcome
-               FROM link_ensembles(%s::int, %s::bigint[])""",
-            [rule.name, rule_id, sorted(set(ensemble_ids))],
-        )
+    return _outcomes(conn, rule, "link_ensembles(%s::int, %s::bigint[])", [rule_id, sorted(set(ensemble_ids))])
 
 
 def _toml(value: Any) -> str:

@@ -66,6 +66,12 @@ class Run:
     def ccds(self) -> list[int]:
         return sorted({ccd for frame in self.frames for ccd in frame["ccds"]})
 
+    def for_each_ccd(self, make: Callable[[int], object]) -> None:
+        """Make a part of each CCD."""
+        for ccd in progress(self.ccds(), f"{self.ensemble['rule']} {self.ensemble['group_key']}"):
+            with self.part(f"CCD {ccd}"):
+                make(ccd)
+
     def shared(self, column: str) -> Any:
         """The one value that all frames have in a column."""
         first = self.frames[0]
@@ -89,12 +95,8 @@ class Run:
         return {"version": __version__, "ensemble": self.ensemble["id"], "rule": self.ensemble["rule"], **more}
 
 
-def pipeline_names() -> list[str]:
-    return sorted(entry_points(group=PIPELINES).names)
-
-
 def check_pipeline(name: str) -> None:
-    if name not in (known := pipeline_names()):
+    if name not in (known := sorted(entry_points(group=PIPELINES).names)):
         raise InputError(f"no pipeline '{name}'{suggestion(name, known)}")
 
 

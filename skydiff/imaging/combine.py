@@ -106,7 +106,6 @@ def _median(strip: Image, network: NDArray[np.int32], middle: Image, present: ND
     for start in range(0, size, _LANES):
         lanes = min(_LANES, size - start)
         found = present[start : start + lanes]
-        found[:] = 0
         for index in range(count):
             source, target = strip[index, start : start + lanes], block[index]
             for lane in range(lanes):
@@ -127,7 +126,6 @@ def _clip(
     total = np.zeros(len(mean), np.float32)
     weight = np.zeros(len(mean), np.float32)
     zero = np.float32(0)
-    kept[:] = 0
     for index in range(len(strip)):
         values, own = strip[index], weights[index]
         limit = np.float32(CLIP_SIGMA * noise / np.sqrt(own))
@@ -145,7 +143,7 @@ def _clip(
 
 def median(pile: Pile) -> tuple[Image, NDArray[np.uint16]]:
     """The median of each pixel, and how many images have a value there."""
-    middle, present = np.empty(pile.shape, np.float32), np.empty(pile.shape, np.uint16)
+    middle, present = np.empty(pile.shape, np.float32), np.zeros(pile.shape, np.uint16)
     for rows, strip in pile.strips():
         _median(strip, _sorting_network(pile.count), middle[rows].ravel(), present[rows].ravel())
     return middle, present
@@ -167,6 +165,8 @@ def _scatter(pile: Pile, weights: Image) -> float:
     for index in range(pile.count):
         for place, row in enumerate(rows):
             pile.read(index, sample[index, place], row)
+    if pile.count == 1:  # neighbouring pixels stand in
+        return clipped_deviation(np.diff(sample)) / np.sqrt(2)
     spread = np.sqrt(1 / weights[1:] + 1 / weights[:-1])
     with np.errstate(invalid="ignore"):
         return clipped_deviation(np.diff(sample, axis=0) / spread[:, None, None])
@@ -180,7 +180,7 @@ def clipped_mean(pile: Pile, weights: NDArray[np.floating] | None = None) -> Com
     scaled = np.ones(pile.count, np.float32) if weights is None else (weights / np.mean(weights)).astype(np.float32)
     noise = _scatter(pile, scaled)
     mean, variance = np.empty(pile.shape, np.float32), np.empty(pile.shape, np.float32)
-    present, kept = np.empty(pile.shape, np.uint16), np.empty(pile.shape, np.uint16)
+    present, kept = np.zeros(pile.shape, np.uint16), np.zeros(pile.shape, np.uint16)
     for rows, strip in pile.strips():
         _median(strip, _sorting_network(pile.count), mean[rows].ravel(), present[rows].ravel())
         _clip(strip, scaled, noise, mean[rows].ravel(), variance[rows].ravel(), kept[rows].ravel())

@@ -125,6 +125,50 @@ def test_a_calibration_that_fails_its_check_does_not_become_best(site, conn, bia
     assert db.value(conn, "SELECT version FROM ensembles WHERE is_best") == 1
 
 
+def test_a_rebuild_without_the_newest_frame_replaces_what_held_it(cli, site, conn, biases, build):
+    *_, newest = biases(range(4))
+    build()
+    cli("ensembles", "exclude", newest["id"], "--site", site.root)
+    build("--force")
+    assert current(site, conn).rows["bias"]["quality"]["inputs"] == 3
+
+
+def test_a_failed_calibration_that_is_tried_daily_is_kept_once(site, conn, configure, biases, build):
+    configure("[calibration]\nmax_bad_fraction = 0")
+    biases(range(3))
+    assert [build().status for _ in range(3)] == [1] * 3
+    kept = {site.root / path for (path,) in conn.execute("SELECT path FROM calibrations")}
+    assert (len(kept), kept) == (2, set((site.root / "calibrations").iterdir()))
+
+
+def test_darks_that_a_shutter_timed_are_of_one_length(site, conn, register, biases, build):
+    biases(range(3))
+    for number, seconds in enumerate([29.95, 30.0, 30.04]):
+        frame = bias_frame(CAMERA, MJD + 0.1 + number / 100)
+        frame[0].header.update(IMAGETYP="dark", EXPTIME=seconds)
+        register(frame, f"dark{number}.fits")
+    assert [(row["group"], row["state"]) for row in build("--json").json] == [("bias", "done"), ("30.0 s", "done")]
+    assert current(site, conn).rows["dark"]["exposure_s"] == 30
+
+
+def test_the_longest_recent_dark_is_used(site, conn):
+    def add(seconds, valid_from):
+        key = store_calibration(site, conn, constant(1), camera="simulator", ccd=0, kind="dark", valid_from=valid_from)
+        conn.execute("UPDATE calibrations SET exposure_s = %s WHERE id = %s", [seconds, key])
+        return key
+
+    add(600, day(1).replace(year=2025))
+    recent = add(120, day(2))
+    add(60, day(9))
+    assert current(site, conn).ids == {"dark": recent}
+
+
+def test_one_bias_is_a_superbias_where_the_rule_allows_it(cli, site, biases, build):
+    cli("ensembles", "edit", "superbias", "--min-inputs", 1, "--site", site.root)
+    biases([0])
+    assert [(row["state"], row["reason"]) for row in build("--json").json] == [("done", None)]
+
+
 def test_mixed_filters_are_named(cli, site, add_frame):
     add_frame("flat"), add_frame("flat", filter="g")
     everything = "SELECT 1 AS group_key, id AS input_id FROM exposures"

@@ -7,6 +7,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 from astropy.table import Table
+from astropy.wcs import WCS
 
 from pipeline.simulation import FIRST_NIGHT, simulate_night, truth_path
 from refs.store import find_reference, store_reference
@@ -40,6 +41,16 @@ def test_references_are_found_by_overlap_and_filter(site, conn, heavens, ra, dec
     assert find(band="g") is find(-350) is None
     newer = store(5)
     assert find().id == newer
+
+
+def test_a_reference_in_galactic_coordinates_is_found(site, conn, heavens):
+    wcs = WCS(naxis=2)
+    wcs.wcs.ctype, wcs.wcs.crval, wcs.wcs.crpix = ["GLON-TAN", "GLAT-TAN"], [100, 50], [192, 192]
+    wcs.wcs.cdelt = [-1 / 3600, 1 / 3600]
+    key = store_reference(site, conn, Exposure(data=heavens(0).expose().data, wcs=wcs), filter="R")
+    centre = wcs.pixel_to_world(191, 191).icrs
+    corners = footprint(make_wcs(centre.ra.deg, centre.dec.deg, (192, 192)), SHAPE)["corners"]
+    assert find_reference(conn, filter="R", corners=corners).id == key
 
 
 def test_import_names_what_a_file_lacks(cli, site, heavens, tmp_path):
