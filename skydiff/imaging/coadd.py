@@ -1,13 +1,13 @@
 """A deep image from many: the weighted mean of all that is not an outlier, on the first image's grid."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from skydiff.astrometry.polynomial import least_squares
+from skydiff.console import progress
 from skydiff.errors import InputError
 from skydiff.imaging.coadd_inputs import Input, Loader, survey
 from skydiff.imaging.coadd_outliers import OutlierFinder
@@ -47,11 +47,6 @@ class Coadd:
         return next((item for item in self.inputs if not item.left_out and sorted(item.measured.shape) != shape), None)
 
 
-def backwards(mapping: Mapping) -> Callable[[Vector], Vector]:
-    """A mapping's inverse, for any points."""
-    return least_squares(mapping.grid.reshape(-1, 2), mapping.nodes, min(5, min(mapping.grid.shape[:2]) - 1))
-
-
 def chain(first: Mapping, second: Mapping, shape: tuple[int, int], origin: Vector | None = None) -> Mapping:
     """From the image that `first` leads to, to the one that `second` leads to. Both start from the same pixels.
 
@@ -60,8 +55,7 @@ def chain(first: Mapping, second: Mapping, shape: tuple[int, int], origin: Vecto
     offset = np.zeros(2) if origin is None else origin
     if first is second:
         return Mapping.from_function(lambda xy: xy + offset, shape)
-    back = backwards(first)
-    return Mapping.from_function(lambda xy: second.points(back(xy + offset)), shape)
+    return Mapping.from_function(lambda xy: second.points(first.backwards(xy + offset)), shape)
 
 
 def _union(base: Input, used: list[Input]) -> tuple[Vector, tuple[int, int]]:
@@ -183,7 +177,7 @@ def coadd(
     mappings = [chain(base.mapping, item.mapping, shape, origin) for item in used]  # type: ignore[arg-type]
 
     pile, mask, full_wells = Pile(shape, stream), np.zeros(shape, np.uint16), []
-    for item, mapping in zip(used, mappings, strict=True):
+    for item, mapping in zip(progress(used, "Resampling"), mappings, strict=True):
         measured = item.with_pixels(threads)
         image, bits = warp(measured.data, measured.mask, mapping, threads=threads)
         _prepare(image, bits, item.scale, mask)
@@ -197,7 +191,7 @@ def coadd(
     finder = OutlierFinder(typical, fwhm_px=fwhm, noise=noise, count=len(used))
     total, weights, variance = np.zeros((3, *shape), np.float32)
     coverage, saturated = np.zeros((2, *shape), np.uint16)
-    for item, mapping, image, (full, bits) in zip(used, mappings, pile, full_wells, strict=True):
+    for item, mapping, image, (full, bits) in zip(progress(used, "Adding"), mappings, pile, full_wells, strict=True):
         item.rejected = finder.blank(image, fwhm_px=item.fwhm, noise=item.noise)
         _add(image, item.weight, _noise_map(item, mapping), total, weights, variance, coverage)
         saturated.ravel()[full] |= bits * np.isfinite(image.ravel()[full])

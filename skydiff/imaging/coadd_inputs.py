@@ -1,18 +1,20 @@
 """The first look at a coadd's inputs: where each lies, how bright it is, and how much it should count."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from skydiff.astrometry.sphere import unit_vectors
+from skydiff.console import progress
 from skydiff.errors import InputError
 from skydiff.imaging.align import Alignment, align
 from skydiff.imaging.exposure import Exposure, Vector
 from skydiff.imaging.measure import Measured, measure
-from skydiff.imaging.parallel import thread_map
 from skydiff.imaging.photometry import fit_sources
-from skydiff.imaging.psf import measure_psf
+from skydiff.imaging.psf import measure_psf, point_like
+from skydiff.imaging.stamps import spread_out
 from skydiff.imaging.warp import Mapping, pixel_to_world
 
 type Loader = Callable[[], Exposure]
@@ -22,6 +24,7 @@ MAX_SEEING_RATIO = 1.8
 MIN_WEIGHT_RATIO = 0.05
 KEPT_PIXELS = 40_000_000  # of all images together; up to this, none is read twice
 _STARS = 400
+_PSF_STARS = 80  # enough for a flux scale and a weight
 _STARS_AGAINST_WCS = 3
 
 
@@ -62,7 +65,9 @@ class Input:
 
 def _inspect(load: Loader, count: int) -> Input:
     measured = measure(load())
-    psf, sources = measure_psf(measured), measured.sources
+    sources = measured.sources
+    stars = sources[point_like(sources, measured.shape)]
+    psf = measure_psf(measured, stars[spread_out(stars.x, stars.y, measured.shape, _PSF_STARS)])
     usable = sources.is_star if sources.is_star.sum() >= 5 else ~sources.saturated
     rows = np.flatnonzero(usable)[:_STARS]
     fits = fit_sources(measured.data, None, measured.mask, psf, sources.x[rows], sources.y[rows])
@@ -148,9 +153,11 @@ def survey(
     images: Sequence[Loader], *, keep_poor: bool = False, max_inputs: int | None = None, threads: int = 1
 ) -> list[Input]:
     """Measure, align, scale, choose and weigh the images, holding one in memory for each thread."""
-    inputs = thread_map(lambda load: _inspect(load, len(images)), images, threads)
+    with ThreadPoolExecutor(max(threads, 1)) as pool:
+        inspected = pool.map(lambda load: _inspect(load, len(images)), images)
+        inputs = list(progress(inspected, "Measuring images", total=len(images)))
     anchor = _anchor(inputs)
-    for item in inputs:
+    for item in progress(inputs, "Aligning"):
         _register(anchor, item)
     if len(inputs) > 2 and sum(item.mapping is not None for item in inputs) == 1:
         # It is the anchor that shows another field.

@@ -34,7 +34,6 @@ def _bin_residual(
     excess = np.zeros(binned.shape[1] * size, np.float32)
     zero, slope, sign = np.float32(0), np.float32(mismatch), np.float32(-1 if negative else 1)
     for row in range(binned.shape[0]):
-        total[:], excess[:] = 0, 0
         for y in range(row * size, min((row + 1) * size, image.shape[0])):
             values, model, low, fine = image[y], median[y], floor[y], structure[y]
             for x in range(width):
@@ -48,6 +47,7 @@ def _bin_residual(
             for x in range(column * size, (column + 1) * size):
                 cell += total[x]
                 worst = max(worst, excess[x])
+                total[x] = excess[x] = zero
             binned[row, column], sharp[row, column] = cell, worst > limit
 
 
@@ -67,6 +67,13 @@ def _binomial(cells: Image) -> Image:
 
 
 @jit
+def _mark(cells: Cells, row: int, column: int, reach: int) -> None:
+    for y in range(max(row - reach, 0), min(row + reach + 1, cells.shape[0])):
+        for x in range(max(column - reach, 0), min(column + reach + 1, cells.shape[1])):
+            cells[y, x] = 1
+
+
+@jit
 def _spread(score: Image, sharp: Cells) -> Cells:
     """Mark each seed, all that is joined to it above the lower threshold, and a margin."""
     height, width = score.shape
@@ -76,14 +83,14 @@ def _spread(score: Image, sharp: Cells) -> Cells:
     for y in range(height):
         for x in range(width):
             if sharp[y, x]:
-                marked[max(y - 1, 0) : y + 2, max(x - 1, 0) : x + 2] = 1
+                _mark(marked, y, x, 1)
             if score[y, x] < SEED_SIGMA or seen[y, x]:
                 continue
             seen[y, x], pending[0], count = 1, y * width + x, 1
             while count:
                 count -= 1
-                row, column = divmod(pending[count], width)
-                marked[max(row - 2, 0) : row + 3, max(column - 2, 0) : column + 3] = 1
+                row, column = pending[count] // width, pending[count] % width
+                _mark(marked, row, column, 2)
                 for j in range(max(row - 2, 0), min(row + 3, height)):
                     for i in range(max(column - 2, 0), min(column + 3, width)):
                         if not seen[j, i] and score[j, i] > SPREAD_SIGMA + (max(abs(j - row), abs(i - column)) > 1):

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import fft
 
 from skydiff.astrometry.neighbours import nearest
+from skydiff.console import progress
 from skydiff.errors import InputError
-from skydiff.imaging.coadd import TooFewInputsError, backwards
 from skydiff.imaging.difference import Difference
 from skydiff.imaging.exposure import Image, Mask, Vector
 from skydiff.imaging.flags import MISSING, UNUSABLE, Flag
-from skydiff.imaging.fourier import transform
+from skydiff.imaging.fourier import backward, fast_length, forward, transform
+from skydiff.imaging.parallel import thread_map
 from skydiff.imaging.photometry import forced_photometry
 from skydiff.imaging.stack_filters import Filter, Layer, design_filters, make_layer
 from skydiff.imaging.stack_grid import Place, place, widened
@@ -30,6 +30,7 @@ _MISSING, _LEFT_OUT = np.uint16(MISSING), np.uint16(UNUSABLE | Flag.STREAK)
 _LASTING = np.uint16(Flag.SATURATED | Flag.REFERENCE_DEFECT)
 # A flagged pixel counts this little: nothing beside a good one, but it gives a value where none is good.
 _TRACE = 1e-6
+_TILE = 288
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,8 @@ class Stack:
         if not len(x):
             return np.zeros(0, bool)
         flux, weight = np.zeros((2, len(self.layers), len(x)))
-        for n, (load, layer) in enumerate(zip(self.loaders, self.layers, strict=True)):
-            fits = forced_photometry(load(), *layer.mapping(x, y))
+        for n, layer in enumerate(progress(self.layers, "Checking candidates")):
+            fits = forced_photometry(self.loaders[n](), *layer.mapping(x, y))
             seen = fits.masked < 0.5
             flux[n, seen], weight[n, seen] = fits.flux[seen] * layer.scale, (fits.flux_err[seen] * layer.scale) ** -2
         flux *= np.sign((flux * weight).sum(axis=0))
@@ -57,12 +58,21 @@ class Stack:
 
 
 def _filtered(image: Image, stamp: Image, threads: int) -> Image:
-    half = len(stamp) // 2
-    rows, columns = (fft.next_fast_len(max(length + half, len(stamp)), real=True) for length in image.shape)
-    spectrum = fft.rfft2(image, (rows, columns), workers=threads)
-    spectrum *= transform(stamp, (rows, columns)).real
-    filtered = fft.irfft2(spectrum, (rows, columns), overwrite_x=True, workers=threads)
-    return np.ascontiguousarray(filtered[: image.shape[0], : image.shape[1]])
+    """Convolve with the symmetric part of a stamp, in tiles that stay in the processor's cache."""
+    half, (height, width) = len(stamp) // 2, image.shape
+    size = (fast_length(max(_TILE, 12 * half)),) * 2
+    step, response = size[0] - 2 * half, transform(stamp, size).real.copy()
+    padded, out = np.pad(image, [(half, half + -length % step) for length in image.shape]), np.empty_like(image)
+
+    def fill(top: int) -> None:
+        for left in range(0, width, step):
+            spectrum = forward(padded[top : top + size[0], left : left + size[1]])
+            spectrum *= response
+            target = out[top : top + step, left : left + step]
+            target[:] = backward(spectrum, size)[half : half + target.shape[0], half : half + target.shape[1]]
+
+    thread_map(fill, range(0, height, step), threads)
+    return out
 
 
 class _Sums:
@@ -83,15 +93,9 @@ class _Sums:
         variance = warp_nearest(np.nan_to_num(d.variance), layer.mapping, threads=threads)
         units = (d.error_scale * layer.scale) ** 2 * layer.mapping.area
         factors = np.array([layer.scale, chosen.response, chosen.own * units, chosen.shared * units], np.float32)
-        planes: tuple[NDArray[Any], ...] = (
-            self.signal,
-            self.response,
-            self.variance,
-            self.amplitude,
-            self.flagged,
-            self.lasting,
-        )
-        _add(data.ravel(), variance.ravel(), mask.ravel(), chosen.weight, factors, *(plane.ravel() for plane in planes))
+        sums = (plane.ravel() for plane in (self.signal, self.response, self.variance, self.amplitude))
+        bits = self.flagged.ravel(), self.lasting.ravel()
+        _add(data.ravel(), variance.ravel(), mask.ravel(), chosen.weight, factors, *sums, *bits)
 
 
 @jit
@@ -126,7 +130,7 @@ def _halos(places: list[Place]) -> Vector:
     parts = []
     for item in places:
         own = item.difference.halos
-        parts.append(np.column_stack([backwards(item.mapping)(own[:, :2]), own[:, 2] / np.sqrt(item.mapping.area)]))
+        parts.append(np.column_stack([item.mapping.backwards(own[:, :2]), own[:, 2] / np.sqrt(item.mapping.area)]))
     halos = parts[0]
     for more in parts[1:]:
         new = nearest(more[:, :2], halos[:, :2], 3.0)[0] < 0 if len(halos) and len(more) else np.ones(len(more), bool)
@@ -137,15 +141,15 @@ def _halos(places: list[Place]) -> Vector:
 def stack(differences: Sequence[Loader], names: Sequence[str], *, threads: int = 1) -> Stack:
     """The stack has the first one's grid, widened if the others share much sky outside it.
 
-    Each loader is called twice, and two differences are in memory at a time.
+    Each loader is called twice, and again by `in_one_image`. Two differences are in memory at a time.
     """
     if len(differences) < MIN_INPUTS:
-        raise TooFewInputsError(f"a stack needs {MIN_INPUTS} differences, and has {len(differences)}")
+        raise InputError(f"too few inputs: a stack needs {MIN_INPUTS} differences, and has {len(differences)}")
     if len(differences) > MAX_INPUTS:
         raise InputError(f"a stack takes up to {MAX_INPUTS} differences, not {len(differences)}")
     first = differences[0]()
     places = [Place(_sampled(first), Mapping.from_function(lambda xy: xy, first.mapping.shape), 1.0)]
-    for load, name in zip(differences[1:], names[1:], strict=True):
+    for load, name in zip(progress(differences[1:], "Reading differences"), names[1:], strict=True):
         places.append(place(first, _sampled(load()), (names[0], name)))
     if wider := widened(places):
         places = [place(wider, item.difference, (names[0], name)) for item, name in zip(places, names, strict=True)]
@@ -157,16 +161,18 @@ def stack(differences: Sequence[Loader], names: Sequence[str], *, threads: int =
 
     sums, photons = _Sums(shape), 0.0
     reference = np.zeros(shape, np.float32) if wider else first.reference
-    for reference_id in dict.fromkeys(layer.reference_id for layer in layers):
-        for n, (layer, chosen) in enumerate(zip(layers, filters, strict=True)):
-            if layer.reference_id == reference_id:
-                d = differences[n]() if n else first
-                if wider:
-                    seen, bits = warp(d.reference, d.mask, layer.mapping, threads=threads)
-                    np.copyto(reference, seen * layer.scale, where=(sums.response == 0) & (bits & _MISSING == 0))
-                sums.add(d, layer, chosen, threads)
-                spread = (chosen.own + chosen.shared) * d.error_scale**2
-                photons += chosen.weight**2 * spread * d.photon_variance * layer.scale
+    ids = [layer.reference_id for layer in layers]
+    order = sorted(range(len(ids)), key=lambda n: ids.index(ids[n]))
+    for _, sharing in groupby(progress(order, "Stacking"), ids.__getitem__):
+        for n in sharing:
+            d, layer, chosen = differences[n]() if n else first, layers[n], filters[n]
+            if wider:
+                seen, bits = warp(d.reference, d.mask, layer.mapping, threads=threads)
+                np.copyto(reference, seen * layer.scale, where=(sums.response == 0) & (bits & _MISSING == 0))
+            sums.add(d, layer, chosen, threads)
+            spread = (chosen.own + chosen.shared) * d.error_scale**2
+            photons += chosen.weight**2 * spread * d.photon_variance * layer.scale
+            del d
         sums.end_reference()
 
     missing = sums.response == 0

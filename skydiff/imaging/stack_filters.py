@@ -9,12 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import fft
 
 from skydiff.imaging.difference import Difference
 from skydiff.imaging.exposure import Image, Vector
-from skydiff.imaging.fourier import transform
+from skydiff.imaging.fourier import centred_stamps, transform
 from skydiff.imaging.psf import Psf
 from skydiff.imaging.stamps import node_grid, radii
 from skydiff.imaging.warp import PHASES, TAPS, Mapping, lanczos_table, warp
@@ -102,17 +100,12 @@ def _resampling(mapping: Mapping, size: tuple[int, int]) -> Vector:
     along_x = np.abs(mapping.grid[0, 1] - mapping.grid[0, 0])
     table, curves = lanczos_table(3, TAPS), []
     for axis, frequencies in zip(
-        np.argsort(along_x, kind="stable"), (fft.fftfreq(size[0]), fft.rfftfreq(size[1])), strict=True
+        np.argsort(along_x, kind="stable"), (np.fft.fftfreq(size[0]), np.fft.rfftfreq(size[1])), strict=True
     ):
         native = np.minimum(np.abs(frequencies) / np.sqrt(mapping.area), 0.5)
         waves = np.exp(2j * np.pi * np.outer(np.arange(TAPS), native))
         curves.append(np.sqrt(np.mean(np.abs(table[phases[:, axis]] @ waves) ** 2, axis=0)))
     return np.outer(*curves)
-
-
-def _cropped(spectra: NDArray[np.inexact], size: tuple[int, int], half: int) -> Image:
-    offsets = np.arange(-half, half + 1)
-    return np.ascontiguousarray(fft.irfft2(spectra, size)[..., offsets[:, None], offsets], np.float32)
 
 
 def design_filters(layers: list[Layer]) -> tuple[list[Filter], Psf, float]:
@@ -134,7 +127,7 @@ def design_filters(layers: list[Layer]) -> tuple[list[Filter], Psf, float]:
     best = np.hypot(np.abs(middle), PSF_FLOOR) / (variance * (1 - share))
     best /= np.sqrt((best**2 * own).sum(axis=0) + shared_power(best * shared))
     taper = np.clip((half - radii(half)) / (0.5 * half), 0, 1)
-    stamps = _cropped(best, size, half) * taper
+    stamps = centred_stamps(best, size, half) * taper
     weights = stamps.sum(axis=(1, 2))
     stamps, weights = (stamps / weights[:, None, None]).astype(np.float32), weights / weights.sum()
 
@@ -144,7 +137,9 @@ def design_filters(layers: list[Layer]) -> tuple[list[Filter], Psf, float]:
         transform(layer.psf, size) * factor
         for layer, factor in zip(layers, weights[:, None, None] * filters * warps, strict=True)
     )
-    psf = Psf.fit(*node_grid(layers[0].mapping.shape, NODES), _cropped(spectra, size, half), layers[0].mapping.shape, 3)
+    psf = Psf.fit(
+        *node_grid(layers[0].mapping.shape, NODES), centred_stamps(spectra, size, half), layers[0].mapping.shape, 3
+    )
     centre = transform(psf.terms[0], size)
     power = count * np.abs(centre) ** 2 / np.sum(count * np.abs(centre) ** 2)
     response = np.sum(

@@ -10,7 +10,6 @@ from skydiff.astrometry.polynomial import least_squares
 from skydiff.astrometry.wcs import fit_wcs, pixel_grid
 from skydiff.errors import InputError
 from skydiff.imaging.align import MIN_OVERLAP, overlap
-from skydiff.imaging.coadd import backwards
 from skydiff.imaging.difference import Difference
 from skydiff.imaging.exposure import Vector
 from skydiff.imaging.warp import Mapping, pixel_to_world
@@ -31,7 +30,7 @@ def place(grid: Difference, other: Difference, names: tuple[str, str]) -> Place:
     """Where one difference lies on another's grid. Neither needs its pixels."""
     shape = grid.mapping.shape
     if other.reference_id == grid.reference_id:
-        back = backwards(other.mapping)
+        back = other.mapping.backwards
         mapping, scale = Mapping.from_function(lambda xy: back(grid.mapping.points(xy)), shape), 1.0
     elif grid.wcs and other.wcs and grid.zero_point is not None and other.zero_point is not None:
         mapping, scale = (
@@ -80,7 +79,7 @@ def widened(places: Sequence[Place]) -> Difference | None:
     shape = int(high[1] - low[1]) + 1, int(high[0] - low[0]) + 1
     forward = least_squares(first.mapping.nodes - low, first.mapping.grid.reshape(-1, 2), 1)
     mapping = Mapping.from_function(forward, shape)
-    back = backwards(mapping)
+    back = mapping.backwards
     xy, sky = [], []
     for d in (item.difference for item in places):
         if d.wcs and d.reference_id == first.reference_id:
