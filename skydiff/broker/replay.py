@@ -28,7 +28,7 @@ from skydiff.broker.sources import Loose, Piece, Unusable, by_size, find_files, 
 from skydiff.broker.step import Outcome
 from skydiff.broker.workers import Plan, tune_process
 from skydiff.cli import default_threads
-from skydiff.console import progress
+from skydiff.console import progress, progress_bar
 from skydiff.errors import SkydiffError
 
 WORKER = "replay"
@@ -137,17 +137,18 @@ def replay(plan: Plan, paths: Sequence[Path], *, workers: int | None = None) -> 
     """The counts, and the messages that were set aside. A duplicate is not filtered again."""
     batch_size = broker_settings(plan.site).batch_size
     files = find_files(paths)
-    found = progress(pieces(files), "Replaying", total=None if any(map(is_archive, files)) else len(files))
-    batches = by_size(found, size_of, max_bytes=MAX_BATCH_BYTES, max_items=batch_size)
+    batches = by_size(pieces(files), size_of, max_bytes=MAX_BATCH_BYTES, max_items=batch_size)
     first = list(islice(batches, MIN_BATCHES_FOR_POOL))
     workers = workers or (default_threads() if len(first) == MIN_BATCHES_FOR_POOL else 1)
     total = Outcome()
-    with db.connect(plan.site) as conn:
+    expected = None if any(map(is_archive, files)) else len(files)  # most files hold one alert
+    with db.connect(plan.site) as conn, progress_bar("Replaying", expected) as update:
         replayer = Replayer(plan, conn) if workers == 1 else None
         everything = chain(first, batches)
         outcomes = map(replayer.run, everything) if replayer else _pooled(plan, everything, workers)
         for outcome in outcomes:
             total.add(outcome)
+            update(completed=total.counts.total(), description=f"Replayed {total.counts.total():,} alerts")
         _settle(plan, conn, total.stored, replayer)
         return _summary(conn, total, total.stored), total.failures
 
