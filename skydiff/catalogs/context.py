@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from skydiff.catalogs.asteroids import FIRST_MJD, LAST_MJD, Asteroid, MinorPlanets
 from skydiff.catalogs.lookup import CatalogLookup, Hit
 from skydiff.catalogs.planets import Observer
-from skydiff.catalogs.settings import CatalogRule, ContextSettings
+from skydiff.catalogs.settings import ContextSettings
 from skydiff.catalogs.store import Store
 from skydiff.catalogs.verdicts import Verdict
 from skydiff.site import Site
@@ -64,21 +64,12 @@ class Context:
         self._open: dict[str, CatalogLookup] = {}
 
     def _lookups(self) -> dict[str, CatalogLookup]:
-        """The catalogues in use now: those in the settings, and every other stored one with the default rule."""
-        rules = dict(self.settings.catalogs)
-        ruled = {rule.catalog or name for name, rule in rules.items()}
-        rules = {name: CatalogRule() for name in self.store.names() if name not in ruled} | rules
         current = {}
-        for name, rule in rules.items():
-            if rule.kind == "none":
-                continue
-            manifest, known = self.store.manifest(rule.catalog or name), self._open.get(name)
-            if known is not None and known.catalog.manifest == manifest:
-                current[name] = known
-            elif (rule.kind or manifest.kind) != "none":
-                current[name] = CatalogLookup(
-                    self.store.open(rule.catalog or name), rule, self.settings.memory_mb << 20
-                )
+        for name, rule in self.store.rules_in_use(self.settings.catalogs).items():
+            known, stored = self._open.get(name), str(rule.catalog)
+            if known is None or known.catalog.manifest != self.store.manifest(stored):
+                known = CatalogLookup(self.store.open(stored), rule, self.settings.memory_mb << 20)
+            current[name] = known
         self._open = current
         return current
 

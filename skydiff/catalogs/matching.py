@@ -1,6 +1,5 @@
 """Cross-matches on one machine: positions in memory, or stored catalogues of any size."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +13,8 @@ from skydiff.catalogs import geometry, zones
 from skydiff.catalogs.catalog import SEPARATION, Catalog, positions
 from skydiff.catalogs.geometry import Indices
 from skydiff.catalogs.kernel import Pairs, SkyIndex
-from skydiff.catalogs.writer import Progress
+from skydiff.catalogs.progress import Progress
+from skydiff.cli import default_threads
 from skydiff.io.tables.arrow import describe, empty_table, take_rows, to_arrow, to_numpy
 
 CHUNK_BYTES = 32 << 20
@@ -132,6 +132,6 @@ def _ahead[T](jobs: Sequence[Callable[[], Iterator[T]]]) -> Iterator[Iterator[T]
         items = job()
         return chain(list(islice(items, 2)), items)
 
-    threads = min(MAX_THREADS, os.process_cpu_count() or 1)
+    threads = default_threads(MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         yield from pool.map(begin, jobs, buffersize=threads)

@@ -16,8 +16,9 @@ import pyarrow as pa
 
 from skydiff.catalogs import zones
 from skydiff.catalogs.catalog import Catalog
-from skydiff.catalogs.settings import CatalogSettings
-from skydiff.catalogs.writer import Progress, write_generation
+from skydiff.catalogs.progress import Progress
+from skydiff.catalogs.settings import CatalogRule, CatalogSettings
+from skydiff.catalogs.writer import write_generation
 from skydiff.errors import InputError, SkydiffError
 from skydiff.io.atomic import atomic_path, make_folder
 from skydiff.io.tables.arrow import to_arrow
@@ -37,7 +38,7 @@ _KIND_WORDS: dict[zones.Kind, str] = {
 
 def check_name(name: str) -> None:
     if not _NAME.fullmatch(name):
-        raise InputError(f"{name!r} cannot name a catalogue: use up to 100 letters, digits and _ . + -")
+        raise InputError(f"{name!r} cannot name a catalogue: use a letter or digit, then up to 99 of those and _ . + -")
 
 
 def guess_kind(name: str) -> zones.Kind:
@@ -90,6 +91,16 @@ class Store:
             return msgspec.convert(fields, zones.Manifest)
         except msgspec.DecodeError as error:
             raise SkydiffError(f"catalogue '{name}' is damaged; import it again: {path}: {error}") from error
+
+    def rules_in_use(self, stated: Mapping[str, CatalogRule]) -> dict[str, CatalogRule]:
+        """The stated rules, and the default for every other catalogue, with `catalog` and `kind` filled in."""
+        ruled = {rule.catalog or name for name, rule in stated.items()}
+        rules = {}
+        for name, rule in ({name: CatalogRule() for name in self.names() if name not in ruled} | dict(stated)).items():
+            catalog = rule.catalog or name
+            if (kind := rule.kind or self.manifest(catalog).kind) != "none":
+                rules[name] = msgspec.structs.replace(rule, catalog=catalog, kind=kind)
+        return rules
 
     def open(self, name: str) -> Catalog:
         while True:

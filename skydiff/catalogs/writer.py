@@ -1,6 +1,6 @@
 """Writes one generation of a catalogue: its buckets, their margins and the index of row groups."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from skydiff.catalogs import zones
 from skydiff.catalogs.geometry import SLACK_DEG, Floats
+from skydiff.catalogs.progress import Progress
 from skydiff.catalogs.sorting import ZoneSorter
 from skydiff.errors import InputError
 from skydiff.io.atomic import atomic_path
@@ -20,9 +21,6 @@ from skydiff.io.tables.arrow import describe, empty_table, is_text, to_arrow, to
 from skydiff.io.tables.sky import Coordinates
 
 GROUP_ROWS = 16_384
-
-# Called with the name of a stage and the rows that have just passed it.
-type Progress = Callable[[str, int], None]
 
 
 @dataclass
