@@ -34,11 +34,13 @@ class Axis:
         return round(100 * (value - self.start) / (self.end - self.start), 2)
 
     def ticks(self, count: int) -> list[tuple[float, str]]:
-        from matplotlib.ticker import MaxNLocator
-
-        values = MaxNLocator(count, steps=[1, 2, 5, 10]).tick_values(*sorted((self.start, self.end)))
-        digits = max(0, -math.floor(math.log10(values[1] - values[0]) + 1e-6))
-        return [(self(value), f"{value + 0:.{digits}f}") for value in values if 0 <= self(value) <= 100]
+        """At most `count` steps of 1, 2 or 5 times a power of ten. The first page cannot wait for matplotlib's."""
+        low, high = sorted((self.start, self.end))
+        power = 10.0 ** math.floor(math.log10((high - low) / count))
+        step = min((size for size in (power, 2 * power, 5 * power) if size * count >= high - low), default=10 * power)
+        digits = max(0, -math.floor(math.log10(step) + 1e-6))
+        values = (n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1))
+        return [(self(value), f"{value:.{digits}f}") for value in values]
 
 
 def band_class(name: str) -> str:

@@ -14,7 +14,6 @@ from skydiff.web import broker, marks
 from skydiff.web.candidates import candidate_card, scan_candidates
 from skydiff.web.cards import Card, Cards, Choice
 from skydiff.web.curves import alert_curve, recorded_curve
-from skydiff.web.libraries import LOADED
 from skydiff.web.marks import Kind, Label, Mark
 from skydiff.web.pictures import alert_triplet, triplet_png
 from skydiff.web.rendering import render
@@ -129,7 +128,7 @@ def more_cards(visit: Anyone, choice: Chosen) -> Response:
     return render(visit, "parts/cards.html", found=list_candidates(visit, choice))
 
 
-@pages.get("/parts/curve/{kind}/{id}", dependencies=LOADED)
+@pages.get("/parts/curve/{kind}/{id}")
 def small_curve(visit: Anyone, kind: Kind, id: Id) -> Response:
     card = get_card(visit, kind, id)
     until_mjd = card.mjd + SMALL_CURVE_DAYS_AFTER
