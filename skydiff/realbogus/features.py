@@ -96,10 +96,7 @@ def _measure(
     down: Image,
     terms: Vector,
 ) -> None:
-    """Fill `out`; the arrays after it are room to work in.
-
-    Constants go to other kernels as `np.intp`, since numba compiles a kernel again for each literal that it is given.
-    """
+    """Fill `out`; the arrays after it are room to work in."""
     for n in range(len(cutouts)):
         row = out[n]
         sky = standardise(cutouts[n, 2], image, valid)
@@ -111,7 +108,7 @@ def _measure(
         sigma = expected if known else max(own, 0.7)
         hermite(x, sigma, across)
         hermite(y, sigma, down)
-        shapelets(image, across, down, np.intp(ORDER), work, terms)
+        shapelets(image, across, down, ORDER, work, terms)
         peak = max(terms[0, 0], 1.0)
         noise = 1 + 1.7 * max(correlation, 0.0)  # of a filtered pixel
         error = math.hypot(noise, 0.1 * peak)
@@ -125,12 +122,12 @@ def _measure(
         at = _field(image, filtered, valid, x, y, sigma, noise, row, at)
         for plane in range(2):
             standardise(cutouts[n, plane], image, valid)
-            shapelets(image, across, down, np.intp(3), work, terms)
+            shapelets(image, across, down, 3, work, terms)
             at = _host(image, terms, x, y, peak, row, at)
 
 
 @jit
-def _box_sum(image: Image, row: int | np.intp, column: int | np.intp, reach: int | np.intp) -> np.float32:
+def _box_sum(image: Image, row: int, column: int, reach: int) -> np.float32:
     total = np.float32(0)
     for j in range(row - reach, row + reach + 1):
         for i in range(column - reach, column + reach + 1):
@@ -141,7 +138,7 @@ def _box_sum(image: Image, row: int | np.intp, column: int | np.intp, reach: int
 @jit
 def _turn_upward(image: Image) -> float:
     """Negate the image if its source is negative, and return the sign that the source had."""
-    if _box_sum(image, np.intp(CENTRE), np.intp(CENTRE), np.intp(1)) + 3 * image[CENTRE, CENTRE] >= 0:
+    if _box_sum(image, CENTRE, CENTRE, 1) + 3 * image[CENTRE, CENTRE] >= 0:
         return 1.0
     pixels = image.ravel()
     for i in range(len(pixels)):
@@ -155,7 +152,7 @@ def _first_guess(image: Image, basis: Image, work: Image, terms: Vector) -> floa
     best, most = 1.2, -np.inf
     for sigma in 1.2, 2.6:
         hermite(float(CENTRE), sigma, basis)
-        shapelets(image, basis, basis, np.intp(1), work, terms)
+        shapelets(image, basis, basis, 1, work, terms)
         if terms[0, 0] > most:
             best, most = sigma, terms[0, 0]
     return best
@@ -168,7 +165,7 @@ def _fit(image: Image, sigma: float, across: Image, down: Image, work: Image, te
     for _ in range(5):
         hermite(x, sigma, across)
         hermite(y, sigma, down)
-        shapelets(image, across, down, np.intp(3), work, terms)
+        shapelets(image, across, down, 3, work, terms)
         peak = max(terms[0, 0], 1.0)
         dx, dy = 1.414 * terms[1, 0] / peak, 1.414 * terms[0, 1] / peak
         grow = min(max(0.707 * (terms[2, 0] + terms[0, 2]) / peak, -0.5), 0.6)

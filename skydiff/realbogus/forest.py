@@ -6,11 +6,12 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 from sklearn.ensemble import RandomForestClassifier
 
+from skydiff.console import progress
 from skydiff.imaging.exposure import Vector
 from skydiff.realbogus.features import FEATURES
 from skydiff.realbogus.model import FORMAT_VERSION, Model
 
-TREES = 48
+TREES, _AT_ONCE = 48, 8
 LEAVES = 1000  # of each tree; with TREES, this bounds the file's size and the time to load it
 
 
@@ -18,7 +19,6 @@ def grow(
     rows: NDArray[np.float32], real: NDArray[np.bool_], weight: Vector, *, seed: int = 0
 ) -> RandomForestClassifier:
     forest = RandomForestClassifier(
-        TREES,
         criterion="entropy",
         max_features=8,
         max_leaf_nodes=LEAVES,
@@ -26,8 +26,11 @@ def grow(
         max_samples=min(len(rows), 100_000),
         random_state=seed,
         n_jobs=-1,
+        warm_start=True,
     )
-    return forest.fit(rows, real, sample_weight=weight)
+    for count in progress(range(_AT_ONCE, TREES + 1, _AT_ONCE), "Growing the forest"):
+        forest.set_params(n_estimators=count).fit(rows, real, sample_weight=weight)
+    return forest
 
 
 def export(forest: RandomForestClassifier, *, label: str, threshold: float = 0.5) -> Model:

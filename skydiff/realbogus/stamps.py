@@ -114,7 +114,7 @@ def hermite(centre: float, sigma: float, basis: Image) -> None:
 
 
 @jit
-def shapelets(image: Image, across: Image, down: Image, order: int | np.intp, work: Image, terms: Vector) -> None:
+def shapelets(image: Image, across: Image, down: Image, order: int, work: Image, terms: Vector) -> None:
     """terms[i, j] is the image's overlap with function i in x and j in y, for i + j below `order`."""
     for j in range(order):
         line = work[j]
