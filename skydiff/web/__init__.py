@@ -1,1 +1,1 @@
-"""The scanning and operations pages, and the JSON API under them. Only `app` and `routes` need FastAPI."""
+"""The scanning and operations pages, and the JSON API under them. `explain` works without FastAPI."""

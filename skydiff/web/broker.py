@@ -1,11 +1,10 @@
-"""What the broker knows, cut to a user's programmes: filters, their passes, other surveys' alerts, and rates."""
+"""What the broker knows, cut to a user's programmes: filters, their passes, and other surveys' alerts."""
 
 import math
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
-from datetime import date, timedelta
+from datetime import date
 from typing import Any
 
 import msgspec
@@ -14,7 +13,6 @@ import psycopg
 from skydiff import db
 from skydiff.alerts.photometry import MAGS_PER_RELATIVE_FLUX, MJD_ZERO, flux_njy, is_magnitude, programid_of
 from skydiff.broker.alert import Alert
-from skydiff.broker.metrics import count_rows, failure_rows, queue_rows, worker_rows
 from skydiff.broker.store import load_alerts
 from skydiff.errors import InputError
 from skydiff.web.cards import MAX_COUNT, Card, Cards, Choice, Pass
@@ -25,9 +23,6 @@ type Row = dict[str, Any]
 
 # The Julian date of 18:00 UTC on day 0 of Python's calendar. ZTF's and Rubin's nights both begin after that hour.
 EVENING_JD = 1721425.25
-WINDOWS_MIN = (1, 10, 60)
-# A step counts each alert under one of these. Its other counts, such as passes, are of the same alerts again.
-HANDLED = ("stored", "duplicate", "enriched", "included", "excluded", "published")
 VISIBLE = "(%(programids)s::int[] IS NULL OR programid = ANY (%(programids)s))"
 
 
@@ -162,32 +157,3 @@ def scan_alerts(conn: psycopg.Connection, user: User, choice: Choice, filter_id:
         night,
         "Field, verdict and rejected apply only to this site's own candidates." if unused else None,
     )
-
-
-def _first_since(conn: psycopg.Connection, minutes: int) -> int:
-    """The first alert to arrive in the last minutes. Ids follow the time of arrival, which has no index."""
-    top = db.value(conn, "SELECT coalesce(max(id), 0) FROM broker_alerts")
-    query = "SELECT received_at > now() - %s FROM broker_alerts WHERE id >= %s ORDER BY id LIMIT 1"
-    return bisect_left(
-        range(top + 1), True, key=lambda key: bool(db.value(conn, query, [timedelta(minutes=minutes), key]))
-    )
-
-
-def rates(conn: psycopg.Connection, user: User) -> Row:
-    starts = {minutes: _first_since(conn, minutes) for minutes in WINDOWS_MIN}
-    arrived = "SELECT count(*) FROM broker_alerts WHERE id >= %s"
-    passed = "SELECT count(*) FROM broker_passes WHERE filter_id = %s AND alert_id >= %s"
-    counts, steps = count_rows(conn), queue_rows(conn)
-    for step in steps:
-        own = [row for row in counts if row["step"] == step["step"]]
-        step["alerts"] = sum(row["total"] for row in own if row["status"] in HANDLED)
-        step["seconds"] = sum(row["total"] for row in own if row["unit"] == "seconds")
-    return {
-        "arrivals": [{"minutes": span, "alerts": db.value(conn, arrived, [key])} for span, key in starts.items()],
-        "workers": len(worker_rows(conn)),
-        "steps": steps,
-        "filters": [
-            row | {"passed_last_hour": db.value(conn, passed, [row["id"], starts[60]])} for row in filters(conn, user)
-        ],
-        "set_aside": failure_rows(conn) if user.is_a("operator") else [],
-    }

@@ -11,8 +11,9 @@ from skydiff.cameras.profile import site_profile
 from skydiff.db import jobs
 from skydiff.plots.nights import latest_night, load, nights
 from skydiff.plots.timing import compare, timing_report
-from skydiff.web import broker, drawing, operations
+from skydiff.web import drawing, operations
 from skydiff.web.libraries import LOADED
+from skydiff.web.rates import rates
 from skydiff.web.rendering import render
 from skydiff.web.routes.common import WORD, Night, NightText, Page, Svg, read_night
 from skydiff.web.tokens import NotFoundError
@@ -108,7 +109,7 @@ def get_chart(
 @api.get("/broker")
 def get_broker(visit: Anyone) -> dict[str, Any]:
     """The broker's rates, queues, filters and failures."""
-    return broker.rates(visit.conn, visit.user)
+    return rates(visit.conn, visit.user)
 
 
 def _frame_view(visit: Visit, key: int | None) -> dict[str, Any]:
