@@ -1,4 +1,4 @@
-"""Real/bogus on skies that it was not trained on, on real alerts and stamps, and against the clock.
+"""Real/bogus on skies that it was not trained on, and on real alerts and stamps.
 
 python benchmarks/realbogus.py [--skies 80] [--plot docs/images/realbogus-roc.png]
 Real data come from the folder in SKYDIFF_TEST_DATA.
@@ -6,9 +6,6 @@ Real data come from the folder in SKYDIFF_TEST_DATA.
 
 import argparse
 import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -22,15 +19,9 @@ from skydiff.training.evaluation import evaluate, plot_roc
 from skydiff.training.examples import Examples
 from skydiff.training.foreign import foreign_examples
 from skydiff.training.recipe import simulate
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.realbogus.real_stamps import hits_supernovae, ztf_asteroids
 
 SEED = 7_000_001  # training uses 0
-COLD_START = """
-import time, skydiff.realbogus as r
-start = time.process_time(); r.load_model(); print(time.process_time() - start)
-"""
 
 
 def survey_examples(seed: int, number: int) -> Examples:
@@ -42,19 +33,6 @@ def survey_examples(seed: int, number: int) -> Examples:
         halos=True, ghosts=2, streaks=number % 2, bad_columns=1, hot_pixels=10, moved_stars=6,
     )  # fmt: skip
     return label_detections(pair, subtract(pair.science, pair.reference), rng)
-
-
-def speed(model: Model) -> None:
-    pair = simulate_pair(SEED, transients=500, snr_range=(6, 100), shape=(2048, 1024))
-    cutouts = subtract(pair.science, pair.reference).cutouts(slice(500), 31)
-    seconds = []
-    for _ in range(10):
-        start = time.process_time()
-        model.score(cutouts, 2.4)
-        seconds.append(time.process_time() - start)
-    cold = float(subprocess.check_output([sys.executable, "-c", COLD_START]))
-    print(f"Scoring {len(cutouts)} candidates: {1000 * np.median(seconds):.1f} ms of CPU")
-    print(f"Loading the model ({len(model.content) / 1e6:.1f} MB) from a cold start: {1000 * cold:.0f} ms of CPU")
 
 
 def real_data(model: Model, data: Path) -> None:
@@ -94,7 +72,6 @@ def main() -> None:
         plot_roc(evaluations, args.plot)
     if data := os.environ.get("SKYDIFF_TEST_DATA"):
         real_data(model, Path(data))
-    speed(model)
 
 
 if __name__ == "__main__":
