@@ -72,7 +72,10 @@ def classifier_names(site: Site) -> list[str]:
     return list(dict.fromkeys([REAL_BOGUS] * settings.real_bogus + list(settings.classifiers)))
 
 
-def catalog_names(site: Site) -> list[str]:
-    from skydiff.catalogs.context import Context
+def catalog_kinds(site: Site) -> dict[str, str]:
+    """Each catalogue's kind, by the name under which its matches appear."""
+    from skydiff.catalogs.settings import ContextSettings
+    from skydiff.catalogs.store import Store
 
-    return list(Context(site).columns)
+    rules = Store(site).rules_in_use(site.settings("context", ContextSettings).catalogs)
+    return {name: str(rule.kind) for name, rule in rules.items()}

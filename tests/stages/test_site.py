@@ -152,7 +152,7 @@ def test_a_batch_reads_only_the_events_beside_its_alerts_and_misses_none(conn):
     events = [ExternalAlert("Swift", str(number), *place) for number, place in enumerate(places)]
     add_external(conn, events)
     alerts = [PlainAlert({"jd": made.JD + n, "ra": 10.05, "dec": 20.5 - n / 3}) for n in range(3)]
-    stored, everything = StoredSurroundings(conn, alerts, str), Surroundings(external=events)
+    stored, everything = StoredSurroundings(conn, alerts, dict), Surroundings(external=events)
     for radius_arcsec, days in ((0, 1), (100, 1), (20, 5), (1, 1)):
         for c in (each.candidate for each in alerts):
             asked = (c["ra"], c["dec"], c["jd"], radius_arcsec, days)

@@ -16,7 +16,7 @@ from skydiff.broker.filters import dialects, store, trial
 from skydiff.broker.filters.bank import StoredFilter
 from skydiff.broker.filters.mongo.values import InvalidFilter
 from skydiff.broker.filters.source import Source, read_filter
-from skydiff.broker.settings import catalog_names, classifier_names
+from skydiff.broker.settings import catalog_kinds, classifier_names
 from skydiff.broker.store import stored_alerts
 from skydiff.console import print_json, print_table, progress
 from skydiff.errors import InputError
@@ -59,7 +59,7 @@ def warnings(site: Site, stored: StoredFilter) -> dict[str, list[str]]:
         return sorted(set(read) - set(present(site))) if read else []
 
     return {
-        "missing_catalogs": absent("cross_matches", catalog_names),
+        "missing_catalogs": absent("cross_matches", catalog_kinds),
         "missing_classifiers": absent("classifications", classifier_names),
         "unknown_fields": [] if stored.survey == "lsst" else dialects.unknown_fields(stored.pipeline),
         "doubtful_comparisons": dialects.doubtful_comparisons(stored.pipeline),

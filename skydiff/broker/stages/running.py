@@ -6,6 +6,7 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -15,12 +16,11 @@ from psycopg import Connection
 
 from skydiff.broker.filters.bank import Failure
 from skydiff.broker.filters.documents import Alert
+from skydiff.broker.settings import catalog_kinds
 from skydiff.broker.stages import storage
 from skydiff.broker.stages.plan import OutOfTime, Plan, describe
 from skydiff.broker.stages.shipped import fast_transient, known_source, young_supernova
 from skydiff.broker.stages.sources import Entry, StorageFailure
-from skydiff.catalogs.settings import CatalogRule, ContextSettings
-from skydiff.catalogs.store import Store
 from skydiff.errors import InputError
 from skydiff.site import Site
 
@@ -91,12 +91,6 @@ class StageRunner:
         self.time_limit_s = site.settings("stages", StageSettings).time_limit_s
         self._unkept: dict[tuple[str, str], list[Entry]] = {}
 
-    def category(self, catalog: str) -> str:
-        """The kind of a catalogue, by the name under which its matches appear."""
-        rule = self.site.settings("context", ContextSettings).catalogs.get(catalog) or CatalogRule()
-        store, stored_name = Store(self.site), rule.catalog or catalog
-        return rule.kind or (store.manifest(stored_name).kind if stored_name in store else "other")
-
     def run[A: Alert](
         self, conn: Connection, alerts: Sequence[A], only: Collection[str] | None = None, *, keep: bool = True
     ) -> Staged[A]:
@@ -106,7 +100,7 @@ class StageRunner:
         that wait for them, are recorded. Without `keep`, what was written is remembered only by this runner.
         """
         recorded = self.stages.keys() if only is None else self.plan.with_followers(only)
-        surroundings = storage.StoredSurroundings(conn, alerts, self.category)
+        surroundings = storage.StoredSurroundings(conn, alerts, partial(catalog_kinds, self.site))
         if not keep:
             surroundings.entries = self._unkept
         staged, entries, overruns = Staged[A]([], []), list[Entry](), dict.fromkeys(self.names, 0)

@@ -4,6 +4,7 @@ import math
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -46,9 +47,9 @@ def add_external(conn: Connection, events: Sequence[ExternalAlert]) -> None:
 class StoredSurroundings(Surroundings):
     """For one batch. Nothing is read until a stage asks, and then for the whole batch at once."""
 
-    def __init__(self, conn: Connection, alerts: Sequence[Alert], category: Callable[[str], str]) -> None:
+    def __init__(self, conn: Connection, alerts: Sequence[Alert], kinds: Callable[[], dict[str, str]]) -> None:
         super().__init__()
-        self.conn, self.alerts, self._category = conn, alerts, category
+        self.conn, self.alerts, self._kinds = conn, alerts, cache(kinds)
         self._stored: Surroundings | None = None
         self._radius_arcsec = self._days = -math.inf  # how far from the alerts the events in memory reach
 
@@ -63,9 +64,7 @@ class StoredSurroundings(Surroundings):
             signal.setitimer(signal.ITIMER_REAL, left_s)
 
     def category(self, catalog: str) -> str:
-        if catalog not in self.categories:
-            self.categories[catalog] = self._category(catalog)
-        return self.categories[catalog]
+        return self._kinds().get(catalog, "other")
 
     def past(self, alert: Alert) -> list[Entry]:
         if self._stored is None:
