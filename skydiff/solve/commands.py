@@ -1,7 +1,6 @@
 """`skydiff solve`."""
 
 import argparse
-import math
 import sys
 from pathlib import Path
 
@@ -39,8 +38,8 @@ def solve(parser: argparse.ArgumentParser) -> None:
 def _run(args: argparse.Namespace) -> None:
     if (args.ra is None) != (args.dec is None):
         raise InputError("give both --ra and --dec, or neither")
-    if args.scale_arcsec is not None and not (math.isfinite(args.scale_arcsec) and args.scale_arcsec > 0):
-        raise InputError(f"--scale-arcsec must be a number above zero, not {args.scale_arcsec:g}")
+    if args.scale_arcsec is not None and not 0.001 <= args.scale_arcsec <= 3600:
+        raise InputError(f"--scale-arcsec must be from 0.001 to 3600, not {args.scale_arcsec:g}")
     from skydiff.cameras.profile import load_profile
     from skydiff.console import print_json
     from skydiff.coordinates import format_position, parse_position

@@ -100,6 +100,7 @@ def test_columns_can_be_named(scene, run):
         (("--ra", "12"), 2, "both --ra and --dec"),
         (("--ra", "12", "--dec", "95"), 2, "Dec '95'"),
         (("--scale-arcsec", "0"), 2, "--scale-arcsec"),
+        (("--scale-arcsec", "1e300"), 2, "--scale-arcsec"),
         (("--catalog", "none.csv"), 2, "none.csv"),
         (("-o", "in.fits"), 2, "never changed"),
         (("--ra", "12", "--dec", "-05:00:00"), 1, "does not cover the field"),
