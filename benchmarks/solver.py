@@ -1,16 +1,10 @@
-"""How often, how well and how fast CCDs are solved: `python -m benchmarks.solver [--ccds 500] [--peer 12]`."""
+"""How often, how well and how fast CCDs are solved: `python -m benchmarks.solver [--ccds 500]`."""
 
 import argparse
-import resource
-import shutil
-import subprocess
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from astropy.io import fits
 
 from benchmarks.solver_scenes import Scene, make_scene
 from skydiff.astrometry.growth import total_fluxes
@@ -19,15 +13,15 @@ from skydiff.astrometry.solver import SolveError
 from skydiff.astrometry.wcs import pixel_grid
 from skydiff.console import print_table, progress
 from skydiff.imaging.measure import Measured, measure
-from skydiff.io.images import write_exposure
 from skydiff.solve.image import AstrometrySettings, Calibrated, calibrate
 
 OWN_SOLVER = AstrometrySettings(solve_field_s=0)
 DENSITIES = {"nearly empty": (5, 30), "sparse": (30, 300), "usual": (300, 3000), "crowded": (3000, 20_000)}
+FWHM_PX = (1.8, 4.0)
 WRONG_MAS = 5000.0
 
 
-def draw(seed: int, shape: tuple[int, int]) -> tuple[str, Scene]:
+def draw(seed: int, shape: tuple[int, int], fwhm_px: tuple[float, float] = FWHM_PX) -> tuple[str, Scene]:
     rng = np.random.default_rng(seed)
     kind = list(DENSITIES)[seed % 4]
     anywhere = rng.uniform(0, 360), np.degrees(np.arcsin(rng.uniform(-1, 1)))
@@ -39,7 +33,7 @@ def draw(seed: int, shape: tuple[int, int]) -> tuple[str, Scene]:
         off_deg=0.5 * rng.random() ** 0.5,
         shape=shape,
         stars_per_mpx=np.exp(rng.uniform(*np.log(DENSITIES[kind]))),
-        fwhm_px=rng.uniform(1.8, 4),
+        fwhm_px=rng.uniform(*fwhm_px),
         beta=rng.uniform(2.5, 5),
         distortion_px=rng.uniform(0, 4),
         bright_stars=int(rng.integers(0, 3)),
@@ -87,27 +81,6 @@ def trial(scene: Scene) -> dict[str, Any]:
     }
 
 
-def peer_seconds(scene: Scene) -> float | None:
-    """solve-field's CPU time from the image and the same hints, with an index made beforehand from the catalogue."""
-    with tempfile.TemporaryDirectory() as name:
-        folder, (ra, dec), scale = Path(name), scene.hint.centre, scene.hint.scale_arcsec or 1.0
-        write_exposure(folder / "image.fits", scene.exposure)
-        stars = np.rec.fromarrays([scene.stars.ra, scene.stars.dec, scene.stars.mag], names="RA,DEC,MAG")
-        fits.BinTableHDU(stars).writeto(folder / "stars.fits")
-        build = "build-astrometry-index -i stars.fits -o index.fits -P 5 -S MAG -E -I 1"
-        subprocess.run(build.split(), cwd=folder, check=True, capture_output=True)
-        (folder / "indexes.cfg").write_text(f"index {folder}/index.fits\n")
-        command = (
-            f"solve-field image.fits --config indexes.cfg --ra {ra} --dec {dec} --radius 1 -u app -L {scale * 0.9}"
-        )
-        command += f" -H {scale * 1.1} --no-plots --new-fits none --cpulimit 20 --no-remove-lines --uniformize 0"
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        subprocess.run(command.split(), cwd=folder, check=False, capture_output=True)
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-        return seconds if (folder / "image.wcs").exists() else None
-
-
 def summarise(kind: str, trials: list[dict[str, Any]]) -> dict[str, Any]:
     solved = [one for one in trials if "failure" not in one]
     row = {"field": kind, "solved": f"{len(solved)}/{len(trials)}", "wrong": sum(one["wrong"] for one in solved)}
@@ -122,28 +95,22 @@ def main() -> None:
     parser.add_argument("--ccds", type=int, default=500)
     parser.add_argument("--shape", type=int, nargs=2, default=(4096, 2048), metavar=("ROWS", "COLUMNS"))
     parser.add_argument("--seed", type=int, default=20_000)
-    parser.add_argument("--peer", type=int, default=12, help="how many of the CCDs solve-field gets too")
+    parser.add_argument("--fwhm-px", type=float, nargs=2, default=FWHM_PX, metavar=("LEAST", "MOST"))
     parser.add_argument("--only", choices=DENSITIES, help="just the CCDs of one kind of field")
     args = parser.parse_args()
     trial(draw(2, (512, 512))[1])  # loads the compiled code
     trials: dict[str, list[dict[str, Any]]] = {kind: [] for kind in DENSITIES}
-    peer = []
     for number in progress(range(args.ccds), "Solving"):
         if args.only not in (None, list(DENSITIES)[(args.seed + number) % 4]):
             continue
-        kind, scene = draw(args.seed + number, tuple(args.shape))
+        kind, scene = draw(args.seed + number, tuple(args.shape), args.fwhm_px)
         trials[kind].append(outcome := trial(scene))
         if "failure" in outcome or outcome["wrong"]:
             print(f"seed {args.seed + number} ({kind}): {outcome}", flush=True)
-        elif number < args.peer and shutil.which("solve-field"):
-            peer.append((peer_seconds(scene), outcome["solve s"] + outcome["measure s"]))
     trials["all"] = [one for group in trials.values() for one in group]
     print_table(
         [summarise(*group) for group in trials.items() if group[1]], title="Median and 90th percentile over CCDs"
     )
-    if both := [pair for pair in peer if pair[0]]:
-        theirs, ours = np.median(both, axis=0)
-        print(f"solve-field solved {len(both)} of {len(peer)} in a median {theirs:.2f} CPU s; skydiff took {ours:.2f}")
 
 
 if __name__ == "__main__":

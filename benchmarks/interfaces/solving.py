@@ -1,7 +1,7 @@
 """`solve`, raw frames and the simulator.
 
 The peers run if they are on the PATH. solve-field gets an index made beforehand and finds no zero point. SCAMP gets a
-local catalogue and a WCS within a few pixels, since it makes no wide search.
+local catalogue and a WCS within a few pixels, and runs in its fastest form, without pattern matching.
 """
 
 import shutil
@@ -16,6 +16,7 @@ SOLVE_FIELD += " -H 1.1 --no-plots --cpulimit 20 --no-remove-lines --uniformize 
 SCAMP = "source-extractor ../rough.fits -c /dev/null -PARAMETERS_NAME ../columns -FILTER N -DETECT_THRESH 5"
 SCAMP += " -SATUR_LEVEL 44000 -CATALOG_TYPE FITS_LDAC -CATALOG_NAME found.cat && scamp found.cat -c /dev/null"
 SCAMP += " -ASTREF_CATALOG FILE -ASTREFCAT_NAME ../stars.ldac -CHECKPLOT_DEV NULL -WRITE_XML N -NTHREADS 1"
+SCAMP += " -MATCH N -CROSSID_RADIUS 6"
 SCAMP_COLUMNS = "XWIN_IMAGE YWIN_IMAGE ERRAWIN_IMAGE ERRBWIN_IMAGE ERRTHETAWIN_IMAGE FLUX_AUTO FLUXERR_AUTO FLAGS"
 HINT = "--ra 150.1 --dec 20.1 --scale-arcsec 1.0"
 
