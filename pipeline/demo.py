@@ -13,8 +13,9 @@ from astropy.table import Table
 from pipeline.link import Link
 from pipeline.manual import process_frame
 from pipeline.new_site import create_site
-from pipeline.processing import check_done, progress_bar, publish
+from pipeline.processing import check_done, publish
 from pipeline.simulation import simulate_night, truth_path
+from pipeline.workers import Pool
 from pipeline.world import World
 from skydiff import db
 from skydiff.console import print_json, print_table
@@ -47,13 +48,12 @@ def run_demo(folder: Path, *, seed: int, as_json: bool) -> int:
     cluster = private_cluster(site)
     was_running = cluster is None or cluster.is_running()
     try:
-        with Link(site, start=True) as link:
+        with World() as world, Link(site, start=True) as link, Pool(site, world) as pool:
             _say(f"Simulating {FRAMES} raw frames of {CCDS} CCDs in {site.root}")
             paths = simulate_night(site, frames=FRAMES, ccds=CCDS, seed=seed, shape=SHAPE)
             _say("Processing them (the first run also compiles the pixel loops)")
             for path in paths:
-                with progress_bar(path.name) as on_progress:
-                    frame_id = process_frame(site, link, World(), path, on_progress=on_progress)
+                frame_id = process_frame(site, link, world, pool, path)
                 assert frame_id is not None
                 check_done(link.conn, frame_id)
                 path.unlink()

@@ -1,6 +1,5 @@
 """One attempt at a frame or an ensemble, the same under Slurm, under mpiexec and on one machine."""
 
-import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -20,18 +19,18 @@ from pipeline.world import World
 from skydiff.errors import SkydiffError
 from skydiff.site import Site
 
-type OnProgress = Callable[[int, int], None]  # CCDs ended, of so many
+type OnProgress = Callable[..., None]  # moves a `progress_bar` of CCDs
 
 
 def run_job(
     site: Site,
     link: Link,
     world: World,
+    pool: Pool,
     job_id: int,
     *,
-    ranks: int | None = None,
     log: Path | None = None,
-    on_progress: OnProgress = lambda done, total: None,
+    on_progress: OnProgress = lambda **_: None,
 ) -> int | None:
     """Run a submitted job on every rank. Rank 0 gets the id of the next attempt, if one is needed."""
     job = link.run(partial(ledger.start, job_id=job_id)) if world.rank == 0 else None
@@ -49,7 +48,7 @@ def run_job(
     )
     error = None
     if job.kind == "frame":
-        _run_frame(site, link, world, job, ranks, log, on_progress)
+        _run_frame(site, link, world, pool, job, log, on_progress)
     elif world.rank == 0:
         error = _run_ensemble(site, job)
     return link.run(lambda conn: ledger.settle(site, conn, job_id, error)) if world.rank == 0 else None
@@ -59,8 +58,8 @@ def _run_frame(
     site: Site,
     link: Link,
     world: World,
+    pool: Pool,
     job: ledger.Job,
-    ranks: int | None,
     log: Path | None,
     on_progress: OnProgress,
 ) -> None:
@@ -68,11 +67,9 @@ def _run_frame(
 
     So the result depends neither on the number of ranks nor on which was quickest.
     """
-    settings = pipeline_settings(site)
-    size = 1 if world.comm else min(ranks or settings.local_ranks, settings.local_ranks)
-    patience_s = math.ceil(len(job.ccds) / world.size) * settings.ccd_time_limit_s + PATIENCE_S
-    share, counter = job.ccds[world.rank :: world.size], itertools.count(1)
-    on_progress(0, len(share))
+    patience_s = math.ceil(len(job.ccds) / world.size) * pipeline_settings(site).ccd_time_limit_s + PATIENCE_S
+    share = job.ccds[world.rank :: world.size]
+    on_progress(completed=0, total=len(share))
 
     def record(outcome: Outcome) -> None:
         state = outcome.state
@@ -82,25 +79,24 @@ def _run_frame(
             details: dict[str, Any] = {"reason": outcome.reason, "step": outcome.step, "waits_for": outcome.waits_for}
             link.run(lambda conn: ledger.mark_ccd(conn, job, outcome.ccd, state, **details))
             event(f"ccd {state}", level=logging.WARNING, job=job.id, frame=job.target_id, ccd=outcome.ccd, **details)
-        on_progress(next(counter), len(share))
+        on_progress(advance=1)
 
-    with Pool(site, size, time_limit_s=settings.ccd_time_limit_s, isolate=job.follows_failure) as pool:
-        unsolved, solved = [], {}
-        for outcome in pool.run(Task(job, ccd, log) for ccd in share):
-            if outcome.anchor:
-                solved[outcome.ccd] = outcome.anchor
-            if outcome.state == "unsolved":
-                unsolved.append(outcome)
-            else:
-                record(outcome)
-
-        anchors = link.run(partial(_earlier_anchors, job=job)) if unsolved else {}
-        for theirs in world.gather(solved, timeout_s=patience_s):
-            anchors |= theirs
-        neighbours = tuple(anchors[ccd] for ccd in sorted(anchors))
-        helped = pool.run(Task(job, outcome.ccd, log, neighbours) for outcome in unsolved) if neighbours else unsolved
-        for outcome in helped:
+    unsolved, solved = [], {}
+    for outcome in pool.run(Task(job, ccd, log) for ccd in share):
+        if outcome.anchor:
+            solved[outcome.ccd] = outcome.anchor
+        if outcome.state == "unsolved":
+            unsolved.append(outcome)
+        else:
             record(outcome)
+
+    anchors = link.run(partial(_earlier_anchors, job=job)) if unsolved else {}
+    for theirs in world.gather(solved, timeout_s=patience_s):
+        anchors |= theirs
+    neighbours = tuple(anchors[ccd] for ccd in sorted(anchors))
+    helped = pool.run(Task(job, outcome.ccd, log, neighbours) for outcome in unsolved) if neighbours else unsolved
+    for outcome in helped:
+        record(outcome)
     world.gather(None, timeout_s=patience_s)
     if world.rank == 0 and len(neighbours) > 1 and any(not anchor.get("nominal") for anchor in neighbours):
         _remember_layout(site, neighbours)

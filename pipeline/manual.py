@@ -5,11 +5,13 @@ from pathlib import Path
 import psycopg
 
 from pipeline import ledger
-from pipeline.job import OnProgress, run_job
+from pipeline.job import run_job
 from pipeline.link import Link
 from pipeline.logs import logging_to
+from pipeline.workers import Pool
 from pipeline.world import World
 from skydiff import db
+from skydiff.console import progress_bar
 from skydiff.db import jobs
 from skydiff.errors import InputError, SkydiffError
 from skydiff.site import Site
@@ -57,16 +59,7 @@ def claim_frame(site: Site, conn: psycopg.Connection, path: Path, log: Path, *, 
     return frame.id, job_id
 
 
-def process_frame(
-    site: Site,
-    link: Link,
-    world: World,
-    path: Path,
-    *,
-    force: bool = False,
-    ranks: int | None = None,
-    on_progress: OnProgress = lambda done, total: None,
-) -> int | None:
+def process_frame(site: Site, link: Link, world: World, pool: Pool, path: Path, *, force: bool = False) -> int | None:
     """Process a frame through all its attempts. Rank 0 gets its id, or the error if it cannot be taken."""
     log = Path("logs", "process.log")
     frame_id = job_id = None
@@ -75,10 +68,10 @@ def process_frame(
             frame_id, job_id = claim_frame(site, link.conn, path, log, force=force)
     finally:
         job_id = world.gather(job_id, timeout_s=CLAIM_PATIENCE_S)[0]
-    with logging_to(site.root / log):
+    with logging_to(site.root / log), progress_bar(f"Processing {path.name}") as on_progress:
         while job_id:
             try:
-                next_id = run_job(site, link, world, job_id, ranks=ranks, log=site.root / log, on_progress=on_progress)
+                next_id = run_job(site, link, world, pool, job_id, log=site.root / log, on_progress=on_progress)
             except KeyboardInterrupt:
                 ledger.settle(site, link.conn, job_id, INTERRUPTED)
                 raise

@@ -4,6 +4,7 @@ import gc
 
 gc.disable()
 
+import astropy.wcs  # noqa: E402, F401
 import pyarrow.compute  # noqa: E402, F401
 
 import pipeline.serving  # noqa: E402, F401

@@ -1,18 +1,18 @@
 """What `skydiff process` does and prints."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import psycopg
 
-from pipeline.job import OnProgress, run_job
+from pipeline.job import run_job
 from pipeline.ledger import JobLostError
 from pipeline.link import Link
 from pipeline.logs import logging_to
 from pipeline.manual import process_frame
+from pipeline.workers import Pool
 from pipeline.world import RankLostError, World
 from skydiff import db
 from skydiff.cli import report
@@ -31,8 +31,8 @@ RESULTS = """
 
 
 def submitted_job(site: Site, job_id: int) -> int:
-    with logging_to(stderr=True), World() as world, Link(site, start=False) as link:
-        run_job(site, link, world, job_id)
+    with logging_to(stderr=True), World() as world, Link(site, start=False) as link, Pool(site, world) as pool:
+        run_job(site, link, world, pool, job_id)
     return 0
 
 
@@ -42,11 +42,10 @@ def frames(site: Site, paths: Sequence[Path], *, force: bool, ranks: int | None,
 
     check_settings(site)
     status, rows = 0, []
-    with World() as world, Link(site, start=True) as link:
+    with World() as world, Link(site, start=True) as link, Pool(site, world, ranks) as pool:
         for path in paths:
             try:
-                with progress_bar(path.name) as on_progress:
-                    frame_id = process_frame(site, link, world, path, force=force, ranks=ranks, on_progress=on_progress)
+                frame_id = process_frame(site, link, world, pool, path, force=force)
                 if frame_id:
                     rows += _results(link.conn, frame_id)
                     check_done(link.conn, frame_id)
@@ -79,19 +78,3 @@ def publish(site: Site, conn: psycopg.Connection) -> None:
 def _results(conn: psycopg.Connection, frame_id: int) -> list[dict[str, Any]]:
     stored = {"state": "stored", "note": "kept for `skydiff calib build`"}
     return [row if row["state"] else row | stored for row in db.rows(conn, RESULTS, [frame_id])]
-
-
-@contextmanager
-def progress_bar(name: str) -> Iterator[OnProgress]:
-    """A bar of one frame's CCDs, when standard error is a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress, TimeElapsedColumn
-
-    columns = [*Progress.get_default_columns()[:3], TimeElapsedColumn()]
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(f"Processing {escape(name)}", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

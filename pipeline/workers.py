@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from pipeline.ledger import Job
+from pipeline.settings import pipeline_settings
+from pipeline.world import World
 from skydiff.errors import SkydiffError
 from skydiff.site import Site
 
@@ -73,26 +75,42 @@ class _Worker:
         return f"crashed ({signal.strsignal(-code)})" if code < 0 else f"ended with status {code}"
 
 
+def _stop_all(workers: list[_Worker]) -> None:
+    while workers:
+        workers.pop().stop()
+
+
 class Pool:
-    def __init__(self, site: Site, size: int, *, time_limit_s: float, isolate: bool) -> None:
-        """With `isolate`, no process serves two CCDs."""
-        self._site, self._size, self._time_limit_s, self._isolate = site, size, time_limit_s, isolate
+    """Workers serve one job after another, since each takes half a second to load its kernels.
+
+    After a failed attempt, though, no process serves two CCDs.
+    """
+
+    def __init__(self, site: Site, world: World, ranks: int | None = None) -> None:
+        settings = pipeline_settings(site)
+        self._site, self._time_limit_s = site, settings.ccd_time_limit_s
+        self._size = 1 if world.comm else min(ranks or settings.local_ranks, settings.local_ranks)
         self._idle: list[_Worker] = []
         self._busy: list[_Worker] = []
 
     def run(self, tasks: Iterable[Task]) -> Iterator[Outcome]:
         waiting = deque(tasks)
-        while waiting or self._busy:
-            while waiting and len(self._busy) < self._size:
-                self._give(waiting.popleft())
-            soonest = min(worker.deadline for worker in self._busy)
-            ready = connection.wait([worker.pipe for worker in self._busy], max(soonest - time.monotonic(), 0))
-            for worker in list(self._busy):
-                if worker.pipe in ready or time.monotonic() >= worker.deadline:
-                    self._busy.remove(worker)
-                    yield self._collect(worker, answered=worker.pipe in ready)
+        try:
+            while waiting or self._busy:
+                while waiting and len(self._busy) < self._size:
+                    self._give(waiting.popleft())
+                soonest = min(worker.deadline for worker in self._busy)
+                ready = connection.wait([worker.pipe for worker in self._busy], max(soonest - time.monotonic(), 0))
+                for worker in list(self._busy):
+                    if worker.pipe in ready or time.monotonic() >= worker.deadline:
+                        self._busy.remove(worker)
+                        yield self._collect(worker, answered=worker.pipe in ready)
+        finally:
+            _stop_all(self._busy)
 
     def _give(self, task: Task) -> None:
+        if task.job.follows_failure:
+            _stop_all(self._idle)
         worker = self._idle.pop() if self._idle else _Worker(self._site)
         worker.task, worker.deadline = task, time.monotonic() + self._time_limit_s
         self._busy.append(worker)
@@ -108,7 +126,7 @@ class Pool:
         except EOFError, OSError:
             worker.process.join(5)
             return Outcome(worker.task.ccd, "queued", f"its process {worker.stop()}")
-        if self._isolate or outcome.state == "queued":
+        if outcome.state == "queued":
             worker.stop()
         else:
             self._idle.append(worker)
@@ -118,5 +136,5 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in self._idle + self._busy:
-            worker.stop()
+        _stop_all(self._idle)
+        _stop_all(self._busy)
