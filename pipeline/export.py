@@ -1,6 +1,5 @@
 """The current candidates, as a list or a file. A file is streamed, so it may be larger than memory."""
 
-import csv
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import batched
@@ -10,10 +9,9 @@ from typing import Any
 import psycopg
 
 from skydiff import __version__, db
-from skydiff.console import print_json, print_table
+from skydiff.console import print_json, print_table, progress
 from skydiff.errors import InputError
 from skydiff.io.atomic import atomic_path, make_folder
-from skydiff.web.formats import inert
 
 BATCH_ROWS = 50_000
 # Name, type, unit and source.
@@ -37,6 +35,8 @@ COLUMNS = (
     ("verdict_reason", "string", "", "c.verdict_reason"),
     ("subtraction_id", "int64", "", "c.subtraction_id"),
 )
+# Text from headers must not become a formula in a spreadsheet.
+INERT = r"regexp_replace({}, '^(?=\s*[=+@-])', '''')"
 LISTED = {"id": "", "object": "", "frame": "", "ccd": "", "ra": ".5f", "dec": "+.5f", "mag": ".2f", "snr": ".1f"}
 LISTED |= {"real_bogus": ".2f", "verdict": ""}
 
@@ -48,9 +48,9 @@ class Choice:
     limit: int | None
     stacks: bool  # in place of single images
 
-    def query(self) -> tuple[str, dict[str, Any]]:
-        """In an order that does not depend on which rank stored what first."""
-        columns = ", ".join(f'{source} AS "{name}"' for name, _, _, source in COLUMNS)
+    def query(self, forms: dict[str, str]) -> tuple[str, dict[str, Any]]:
+        """In an order that does not depend on which rank stored what first. `forms` wrap the columns of a type."""
+        columns = ", ".join(f'{forms.get(kind, "{}").format(source)} AS "{name}"' for name, kind, _, source in COLUMNS)
         chosen = "s.stack_key IS NOT NULL" if self.stacks else "s.frame_id IS NOT NULL"
         if self.frame_ids is not None and self.stacks:
             chosen += " AND (s.night, s.field) IN (SELECT night, field FROM frames WHERE id = ANY (%(frame_ids)s))"
@@ -71,7 +71,7 @@ class Choice:
 
 
 def show(conn: psycopg.Connection, choice: Choice, *, as_json: bool) -> None:
-    rows = db.rows(conn, *choice.query())
+    rows = db.rows(conn, *choice.query({}))
     if not as_json:
         rows = [
             {name: None if row[name] is None else format(row[name], form) for name, form in LISTED.items()}
@@ -82,52 +82,55 @@ def show(conn: psycopg.Connection, choice: Choice, *, as_json: bool) -> None:
 
 
 def write(conn: psycopg.Connection, choice: Choice, path: Path, *, as_json: bool) -> None:
+    """The server makes the rows' text, several times faster than Python would."""
     writers = {".ecsv": _write_ecsv, ".csv": _write_csv, ".parquet": _write_parquet}
-    if path.suffix.lower() not in writers:
+    if (suffix := path.suffix.lower()) not in writers:
         raise InputError(f"{path}: the name must end in .ecsv, .csv or .parquet")
     make_folder(path.parent)
-    with conn.transaction(), conn.cursor("export") as cursor, atomic_path(path) as partial:
-        cursor.itersize = BATCH_ROWS
-        count = 0
-
-        def rows() -> Iterator[tuple]:
-            nonlocal count
-            for row in cursor.execute(*choice.query()):
-                count += 1
-                yield row
-
-        writers[path.suffix.lower()](rows(), partial)
+    forms = {"bool": "initcap({}::text)", "string": INERT if suffix == ".csv" else "{}"}
+    query, params = choice.query(forms)
+    with atomic_path(path) as partial, conn.cursor() as cursor:
+        with cursor.copy(f"COPY ({query}) TO STDOUT (FORMAT CSV, ENCODING 'UTF8')", params) as lines:
+            batches = map(b"".join, batched(lines, BATCH_ROWS, strict=False))
+            writers[suffix](progress(batches, f"Writing {path.name}"), partial)
+        count = cursor.rowcount
     if as_json:
         print_json({"candidates": count, "path": path})
     else:
         print(f"Wrote {count} candidates to {path}")
 
 
-def _write_ecsv(rows: Iterator[tuple], path: Path) -> None:
+def _write_ecsv(batches: Iterator[bytes], path: Path) -> None:
     from astropy.table import Column, Table
 
     empty = [
         Column(name=name, dtype="U1" if kind == "string" else kind, unit=unit or None)
         for name, kind, unit, _ in COLUMNS
     ]
-    with path.open("w", encoding="utf-8", newline="") as file:
-        Table(empty, meta={"skydiff": __version__}).write(file, format="ascii.ecsv", delimiter=",")
-        csv.writer(file, lineterminator="\n").writerows(rows)
+    Table(empty, meta={"skydiff": __version__}).write(path, format="ascii.ecsv", delimiter=",", overwrite=True)
+    with path.open("ab") as file:
+        file.writelines(batches)
 
 
-def _write_csv(rows: Iterator[tuple], path: Path) -> None:
-    """Text from headers must not become a formula in a spreadsheet."""
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(name for name, *_ in COLUMNS)
-        writer.writerows(map(inert, row) for row in rows)
+def _write_csv(batches: Iterator[bytes], path: Path) -> None:
+    with path.open("wb") as file:
+        file.write(",".join(name for name, *_ in COLUMNS).encode() + b"\n")
+        file.writelines(batches)
 
 
-def _write_parquet(rows: Iterator[tuple], path: Path) -> None:
+def _write_parquet(batches: Iterator[bytes], path: Path) -> None:
     import pyarrow as pa
+    from pyarrow import csv
     from pyarrow.parquet import ParquetWriter
 
     schema = pa.schema([(name, kind) for name, kind, *_ in COLUMNS], metadata={"skydiff": __version__})
+    options = (
+        csv.ReadOptions(column_names=schema.names, use_threads=False),
+        csv.ParseOptions(newlines_in_values=True),
+        csv.ConvertOptions(
+            column_types=schema, null_values=[""], strings_can_be_null=True, quoted_strings_can_be_null=False
+        ),
+    )
     with ParquetWriter(path, schema) as writer:
-        for batch in batched(rows, BATCH_ROWS, strict=False):
-            writer.write_table(pa.table(list(zip(*batch, strict=True)), schema=schema))
+        for batch in batches:
+            writer.write_table(csv.read_csv(pa.py_buffer(batch), *options))

@@ -96,6 +96,19 @@ def test_candidates_are_written_as_a_table(processed, cli, tmp_path, suffix):
     assert suffix == "csv" or table["is_real"].dtype == bool
 
 
+@pytest.mark.parametrize("suffix", ["ecsv", "parquet"])
+@pytest.mark.parametrize("text", ["NULL", 'é, "100%"\nnext', None])
+def test_any_text_and_gaps_survive_in_a_file(processed, cli, tmp_path, suffix, text):
+    site, conn, _ = processed
+    conn.execute("UPDATE candidates SET field = %s, mag = NULL", [text])
+    path = tmp_path / f"out.{suffix}"
+    count = cli("candidates", "--site", site.root, "-o", path, "--frame", 1, "--real", "--json").json["candidates"]
+    table = Table(pq.read_table(path).to_pydict()) if suffix == "parquet" else Table.read(path)
+    assert count == db.value(conn, "SELECT count(*) FROM candidates WHERE is_real")
+    for name, cell in (("field", text), ("mag", None), ("is_real", True)):
+        assert table[name].tolist() == [cell] * count
+
+
 def test_candidates_are_listed(processed, cli):
     site, conn, _ = processed
     real = db.value(conn, "SELECT count(*) FROM candidates WHERE is_real")
@@ -112,6 +125,13 @@ def test_a_site_without_candidates_writes_an_empty_table(site, cli, tmp_path):
 def test_training_gets_the_sites_own_pairs(processed):
     ((science, _),) = site_pairs(processed[0], 1)
     assert science.data.shape == SHAPE
+
+
+def test_one_worker_serves_frame_after_frame(site, cli):
+    assert cli("process", *simulate_night(site, frames=2, ccds=1, shape=SHAPE), "--site", site.root).status == 0
+    events = map(json.loads, (site.root / "logs/process.log").read_text().splitlines())
+    first, second = (event["pid"] for event in events if event["event"] == "ccd done")
+    assert first == second
 
 
 def test_training_goes_on_without_a_lost_raw_frame(site, cli, capsys):
