@@ -1,6 +1,5 @@
 """Closing nights: stack, compress, back up, report, then apply retention. Every step is safe to repeat."""
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -20,6 +19,7 @@ from scheduler.operations.vault import Vault, sweep
 from skydiff import db
 from skydiff.cameras.nights import night_of
 from skydiff.cameras.profile import site_profile
+from skydiff.cli import default_threads
 from skydiff.console import progress
 from skydiff.db.writing import as_json
 from skydiff.errors import InputError, SkydiffError
@@ -145,7 +145,7 @@ def _compress(site: Site, conn: psycopg.Connection, night: date) -> Iterator[Out
     for folder in {path.parent for path in paths}:
         sweep(folder, older_than_s=3600)  # a job may be writing a newer one
     before, changed, unreadable = sum(path.stat().st_size for path in paths), 0, []
-    pool = ThreadPoolExecutor(min(os.process_cpu_count() or 1, MAX_THREADS))
+    pool = ThreadPoolExecutor(default_threads(MAX_THREADS))
     try:
         for work in progress(
             [pool.submit(compress_difference, p, rounded=how == "rounded") for p in paths], "Compressing"

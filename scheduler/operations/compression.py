@@ -2,11 +2,15 @@
 
 import math
 import os
+import struct
 import threading
 import zlib
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import BinaryIO
 
+import deflate
 import numpy as np
 from astropy.io import fits
 
@@ -15,7 +19,10 @@ from skydiff.io.atomic import atomic_path
 from skydiff.io.images import BLOCK, open_fits
 
 PLANES = ("DIFF", "VARIANCE", "MASK", "REFERENCE")
-TILE_PIXELS = 1 << 16
+TILE_PX = 128  # a light curve reads only the tiles around its position
+GZIP_HEADER = b"\x1f\x8b\x08" + bytes(6) + b"\xff"
+# Bytes count as noise if, of every so many, no value makes up one in so many.
+PROBE_STEP, NOISE_SHARE = 7, 100
 # Rounding keeps the difference to this share of its noise or better, and this many bits of the variance's 23.
 NOISE_STEP, VARIANCE_BITS = 1 / 16, 8
 _RENAMED = {"XTENSION": "ZTENSION", "PCOUNT": "ZPCOUNT", "GCOUNT": "ZGCOUNT"} | {
@@ -41,24 +48,39 @@ def _rounded(planes: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         }
 
 
-def _deflate(tile: np.ndarray) -> bytes:
+def _shuffled(tile: np.ndarray) -> np.ndarray:
+    """GZIP_2's order: a row with the first byte of every pixel, one with the second, and so on."""
+    return np.ascontiguousarray(tile).view(np.uint8).reshape(-1, tile.itemsize).T.copy()
+
+
+def _tiles(stored: np.ndarray) -> Iterator[np.ndarray]:
+    for top, left in product(*(range(0, length, TILE_PX) for length in stored.shape)):
+        yield _shuffled(stored[top : top + TILE_PX, left : left + TILE_PX])
+
+
+def _deflate(row: np.ndarray, level: int) -> bytes:
     """Noise has no repeats to search for. Coding only runs is smaller and far faster than astropy's gzip level 9."""
-    packer = zlib.compressobj(1, wbits=31, strategy=zlib.Z_RLE)
-    planes = tile.reshape(-1).view(np.uint8).reshape(-1, tile.itemsize).T
-    return b"".join(packer.compress(plane.tobytes()) + packer.flush(zlib.Z_BLOCK) for plane in planes) + packer.flush()
+    packer = zlib.compressobj(level, wbits=-15, strategy=zlib.Z_RLE)
+    return packer.compress(row) + packer.flush(zlib.Z_SYNC_FLUSH)
+
+
+def _gzip(tile: np.ndarray) -> bytes:
+    """One gzip member (RFC 1952). The low bytes of noise cannot be made smaller, and are stored without trying."""
+    levels = [0 if np.bincount(row[::PROBE_STEP]).max() * NOISE_SHARE < row[::PROBE_STEP].size else 1 for row in tile]
+    ending = b"\x03\x00" + struct.pack("<II", deflate.crc32(tile), tile.size)  # with a last, empty block
+    return b"".join([GZIP_HEADER, *map(_deflate, tile, levels, strict=True), ending])
 
 
 def _write_tiled(file: BinaryIO, header: fits.Header, stored: np.ndarray) -> None:
-    """An image as a table of GZIP_2 tiles, each a band of rows. Scaled integers keep their scale."""
-    height, width = stored.shape
-    rows = min(height, max(1, TILE_PIXELS // width))
-    tiles = [_deflate(stored[top : top + rows]) for top in range(0, height, rows)]
+    """An image as a table of GZIP_2 tiles. Scaled integers keep their scale."""
+    height, width = (min(length, TILE_PX) for length in stored.shape)
+    tiles = [_gzip(tile) for tile in _tiles(stored)]
     sizes = np.array([len(tile) for tile in tiles])
     table = fits.Header(
         {
             "XTENSION": "BINTABLE", "BITPIX": 8, "NAXIS": 2, "NAXIS1": 16, "NAXIS2": len(tiles),
             "PCOUNT": int(sizes.sum()), "GCOUNT": 1, "TFIELDS": 1, "TTYPE1": "COMPRESSED_DATA",
-            "TFORM1": f"1QB({sizes.max()})", "ZIMAGE": True, "ZTILE1": width, "ZTILE2": rows, "ZCMPTYPE": "GZIP_2",
+            "TFORM1": f"1QB({sizes.max()})", "ZIMAGE": True, "ZTILE1": width, "ZTILE2": height, "ZCMPTYPE": "GZIP_2",
         }
     )  # fmt: skip
     if stored.dtype.kind == "f":
@@ -73,12 +95,24 @@ def _write_tiled(file: BinaryIO, header: fits.Header, stored: np.ndarray) -> Non
 
 
 def _check(path: Path, planes: dict[str, np.ndarray]) -> bool:
-    with fits.open(path, do_not_scale_image_data=True) as hdus:
-        return all(hdus[name].data.astype(plane.dtype).tobytes() == plane.tobytes() for name, plane in planes.items())
+    """Every tile is inflated. astropy, which is several times slower, reads the last corner of each plane."""
+    corner = np.s_[-TILE_PX:, -TILE_PX:]
+    with (
+        fits.open(path, do_not_scale_image_data=True) as images,
+        fits.open(path, disable_image_compression=True) as tables,
+    ):
+        return all(
+            images[name].section[corner].astype(plane.dtype).tobytes() == plane[corner].tobytes()
+            and all(
+                deflate.gzip_decompress(packed) == tile.tobytes()
+                for packed, tile in zip(tables[name].data["COMPRESSED_DATA"], _tiles(plane), strict=True)
+            )
+            for name, plane in planes.items()
+        )
 
 
 def compress_difference(path: Path, *, rounded: bool = False) -> bool:
-    """False if it was compressed already. The original goes only once astropy has read the same numbers back."""
+    """False if it was compressed already. The original goes only once the same numbers have been read back."""
     with _opening, open_fits(path) as hdus:
         if isinstance(hdus["DIFF"], fits.CompImageHDU):
             return False

@@ -1,4 +1,6 @@
+import itertools
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -51,12 +53,23 @@ def test_light_curves_and_stacks_read_the_same(differences, cli, tmp_path, round
     assert np.std((new_stack.data - stack.data)[good] / np.sqrt(stack.variance[good])) <= 0.03 * rounded
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (100, 300), (257, 129)])
+def test_astropy_and_cfitsio_read_tiles_cut_by_the_edge(tmp_path, shape):
+    path, pixels = tmp_path / "odd.fits", np.random.default_rng(0).normal(size=shape).astype("f4")
+    fits.HDUList([fits.PrimaryHDU(), fits.ImageHDU(pixels, name="DIFF")]).writeto(path)
+    assert compression.compress_difference(path)
+    assert np.array_equal(fits.getdata(path, "DIFF"), pixels)
+    if shutil.which("funpack"):
+        subprocess.run(["funpack", "-O", tmp_path / "plain.fits", path], check=True)
+        assert np.array_equal(fits.getdata(tmp_path / "plain.fits", "DIFF"), pixels)
+
+
 def test_the_original_stays_if_anything_is_wrong(differences, monkeypatch):
     whole, cut = differences[:2]
     cut.write_bytes(cut.read_bytes()[:800_000])
     before = whole.read_bytes(), cut.read_bytes()
-    deflate = compression._deflate
-    monkeypatch.setattr(compression, "_deflate", lambda tile: deflate(tile[::-1].copy()))
+    gzip, numbers = compression._gzip, itertools.count()
+    monkeypatch.setattr(compression, "_gzip", lambda tile: gzip(tile if next(numbers) else tile[::-1].copy()))
     for path, cause in ((whole, "read back differently"), (cut, "truncated")):
         with pytest.raises(SkydiffError, match=cause):
             compression.compress_difference(path)
