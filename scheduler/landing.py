@@ -21,7 +21,7 @@ from scheduler.settings import SchedulerSettings
 from skydiff.cameras.frames import Frame, read_frame
 from skydiff.cameras.profile import site_profile
 from skydiff.errors import InputError
-from skydiff.io.images import open_fits
+from skydiff.io.images import BLOCK, open_fits
 from skydiff.site import Site
 
 FRAME_NAME = re.compile(r"[^.].*\.(fits?|fts|fz)(\.gz)?", re.IGNORECASE | re.DOTALL)
@@ -74,6 +74,9 @@ def _is_local(path: Path) -> bool:
 
 def _lacking(path: Path, frame: Frame) -> str | None:
     """A copy that pauses between two extensions is valid FITS, and only their number gives it away."""
+    with path.open("rb") as file:
+        if file.read(6) == b"SIMPLE" and path.stat().st_size % BLOCK:
+            return "its last block is not filled"
     if frame.missing_ccds:
         return f"it lacks CCD {', '.join(map(str, frame.missing_ccds))}"
     with open_fits(path) as hdus:

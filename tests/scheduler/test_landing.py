@@ -75,6 +75,13 @@ def test_a_slow_copy_is_left_alone_until_it_is_whole(site, look, frame, tmp_path
     assert look()["a.fits"]["ccds"] == [0, 1]
 
 
+def test_a_frame_that_ends_at_its_last_pixel_is_taken_once_it_has_stalled(site, look, frame):
+    frame.writeto(path := site.landing / "a.fits")
+    os.truncate(path, path.stat().st_size - -frame[-1].size % 2880)
+    assert not look()
+    assert look(stalled=True)["a.fits"]["state"] == "queued"
+
+
 def test_a_file_of_full_size_that_is_still_being_written_is_left_alone(site, look, frame):
     frame.writeto(site.landing / "a.fits")
     with (site.landing / "a.fits").open("r+b"):
