@@ -10,6 +10,7 @@ from typing import Any
 
 import psycopg
 
+from pipeline.checksums import checksum
 from pipeline.copies import extensions_gained
 from pipeline.ledger import OPEN
 from pipeline.selection import storable
@@ -32,11 +33,6 @@ class Registered:
     state: str
     reason: str | None
     is_new: bool
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def why_rejected(site: Site, profile: Profile, frame: Frame) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psycopg
 
-from pipeline.frames import checksum
+from pipeline.checksums import checksum
 from scheduler.operations import dumps
 from scheduler.operations.outcomes import Outcome, some
 from scheduler.operations.settings import night_settings

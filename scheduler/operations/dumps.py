@@ -13,6 +13,7 @@ from psycopg import sql
 
 from scheduler.operations.vault import DUMP, Cutouts, Entry, Snapshot, Vault, cutouts_name
 from skydiff import db
+from skydiff.console import progress, progress_bar
 from skydiff.db.cluster import Cluster, client
 from skydiff.db.cutouts import open_night
 from skydiff.errors import SkydiffError
@@ -29,7 +30,7 @@ def _run(name: str, conn: psycopg.Connection, address: str, *arguments: str) -> 
     """The output of one of PostgreSQL's programs."""
     command, environment = client(name, address, major=str(conn.info.server_version // 10_000))
     command += ["--no-password", *arguments]
-    with tempfile.TemporaryFile() as complaints:
+    with tempfile.TemporaryFile() as complaints, progress_bar(f"Running {name}"):
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=complaints) as child:
             assert child.stdout
             while chunk := child.stdout.read(CHUNK):
@@ -69,7 +70,7 @@ def dump(conn: psycopg.Connection, address: str, vault: Vault) -> tuple[Entry, d
 
 def dump_cutouts(conn: psycopg.Connection, vault: Vault, earlier: dict[str, Cutouts]) -> dict[str, Cutouts]:
     parts = {}
-    for night, (rows, fingerprint) in cutout_state(conn).items():
+    for night, (rows, fingerprint) in progress(list(cutout_state(conn).items()), "Backing up cutouts"):
         part = earlier.get(night)
         if not (part and part.fingerprint == fingerprint and vault.has(cutouts_name(night), part.entry)):
             query = "COPY (SELECT * FROM cutouts WHERE night = {}) TO STDOUT (FORMAT BINARY)"
@@ -96,7 +97,7 @@ def load_cutouts(conn: psycopg.Connection, vault: Vault, night: str, part: Cutou
     if not vault.verifies(cutouts_name(night), part.entry):
         raise SkydiffError(f"{path} is damaged or missing")
     open_night(conn, date.fromisoformat(night))
-    with path.open("rb") as file, conn.cursor() as cursor:
+    with path.open("rb") as file, conn.cursor() as cursor, progress_bar(f"Loading the cutouts of {night}"):
         with cursor.copy("COPY cutouts FROM STDIN (FORMAT BINARY)") as copy:
             shutil.copyfileobj(file, copy, CHUNK)
         if cursor.rowcount != part.rows:

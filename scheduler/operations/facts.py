@@ -7,12 +7,12 @@ import psycopg
 from skydiff import db
 from skydiff.cameras.nights import night_of
 from skydiff.cameras.profile import site_profile
+from skydiff.catalogs.verdicts import KNOWN
 from skydiff.plots.nights import Nights, Row, night_summary
 from skydiff.plots.timing import timing_report
 from skydiff.site import Site
 
 MAX_ROWS, BEST = 20, 12
-KNOWN = ["asteroid", "variable", "star", "agn"]
 TROUBLES = """
     SELECT * FROM (
         SELECT state, reason, count(*) AS frames, (array_agg(name ORDER BY id))[:2] AS examples

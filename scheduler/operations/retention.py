@@ -7,7 +7,7 @@ from functools import partial
 import psycopg
 from psycopg import sql
 
-from pipeline.frames import checksum
+from pipeline.checksums import checksum
 from scheduler.operations.dumps import cutout_state, store_query
 from scheduler.operations.outcomes import Outcome, attempt
 from scheduler.operations.settings import night_settings

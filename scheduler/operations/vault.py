@@ -17,6 +17,7 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
+from pipeline.checksums import checksum
 from skydiff.errors import InputError, SkydiffError
 from skydiff.io.atomic import atomic_path
 
@@ -70,7 +71,7 @@ def digest_on_disk(path: Path) -> str:
     with path.open("rb") as file:
         os.fsync(file)
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return checksum(path)
 
 
 def _sync(path: Path) -> None:

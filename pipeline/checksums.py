@@ -1,0 +1,9 @@
+"""The checksum by which frames are registered and files are backed up."""
+
+import hashlib
+from pathlib import Path
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
