@@ -46,35 +46,45 @@ class SlurmRunner:
             if not shutil.which(name):
                 raise InputError(f'{name} is not on the PATH: load Slurm, or set [scheduler] runner = "local"')
         if reachable_only_here(self._site):
-            partition = [f"--partition={self._settings.partition}"] if self._settings.partition else []
-            hosts = {name.split(".")[0] for name in self._run("sinfo", "-h", "-N", "-o", "%n", *partition).split()}
+            hosts = {name.split(".")[0] for name in self.nodes("%n")}
             if others := sorted(hosts - {socket.gethostname().split(".")[0], "localhost"}):
                 raise InputError(
                     f"Slurm's nodes ({', '.join(others[:3])}) cannot reach a database that is private to this machine: "
                     'set [database] url = "postgresql://user@host/name" to a server that they can reach'
                 )
 
+    def nodes(self, form: str) -> list[str]:
+        """A line for each node of the partition, in one of sinfo's formats."""
+        partition = [f"--partition={self._settings.partition}"] if self._settings.partition else []
+        return self._run("sinfo", "-h", "-N", "-o", form, *partition).splitlines()
+
+    def try_settings(self, ccds: int) -> None:
+        """Have Slurm judge a frame's job without queueing it."""
+        self._run("sbatch", "--test-only", *self._options(ccds), "--wrap=true")
+
     def has_room(self, job: Submission, in_flight: list[Submission]) -> bool:
         return True
 
     def submit(self, job: Submission) -> str:
-        settings, script = self._settings, self._site.root / "slurm" / "job.sbatch"
+        script = self._site.root / "slurm" / "job.sbatch"
         if not script.exists():
             write_slurm_files(self._site)
+        own = f"--job-name={self._prefix}{job.id}", f"--output={str(job.log).replace('%', '%%')}"
+        answer = self._run("sbatch", "--parsable", *own, *self._options(job.ccds), str(script), "--job", str(job.id))
+        return answer.strip().split(";")[0]
+
+    def _options(self, ccds: int) -> list[str]:
+        settings = self._settings
         options = {
-            "job-name": f"{self._prefix}{job.id}",
-            "ntasks": min(job.ccds, settings.ranks or job.ccds),
+            "ntasks": min(ccds, settings.ranks or ccds),
             "partition": settings.partition,
             "account": settings.account,
             "qos": settings.qos,
             "time": settings.time,
             "mem-per-cpu": settings.memory_per_rank,
             "chdir": self._site.root,
-            "output": str(job.log).replace("%", "%%"),
         }
-        given = [f"--{name}={setting}" for name, setting in options.items() if setting != ""]
-        answer = self._run("sbatch", "--parsable", *given, *settings.options, str(script), "--job", str(job.id))
-        return answer.strip().split(";")[0]
+        return [*(f"--{name}={setting}" for name, setting in options.items() if setting != ""), *settings.options]
 
     def ended(self, jobs: list[Submission]) -> dict[int, str]:
         if not jobs or time.monotonic() < self._next_poll:

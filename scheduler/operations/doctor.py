@@ -110,16 +110,10 @@ def _slurm(site: Site, on_slurm: bool) -> Outcome:
     """Slurm is asked only where the settings say that there is one."""
     if not on_slurm:
         return Outcome("slurm", "skipped", f"jobs run here, on {counted(pipeline_settings(site).local_ranks, 'core')}")
-    SlurmRunner(site).check()
-    settings = site.settings("slurm", SlurmSettings)
-    profile = site_profile(site)
-    ccds = len({*profile.ccds} - {*profile.dead_ccds})
-    asked = {"mem-per-cpu": settings.memory_per_rank, "ntasks": settings.ranks or ccds or 1}
-    asked |= {name: getattr(settings, name) for name in ("partition", "account", "qos", "time")}
-    options = [f"--{name}={setting}" for name, setting in asked.items() if setting != ""]
-    _output("sbatch", "--test-only", *options, *settings.options, "--wrap=true")
-    partition = [f"--partition={settings.partition}"] if settings.partition else []
-    nodes = dict(line.split()[:2] for line in _output("sinfo", "-h", "-N", "-o", "%N %t", *partition).splitlines())
+    runner, profile = SlurmRunner(site), site_profile(site)
+    runner.check()
+    runner.try_settings(len({*profile.ccds} - {*profile.dead_ccds}) or site.settings("slurm", SlurmSettings).ranks or 1)
+    nodes = dict(line.split()[:2] for line in runner.nodes("%N %t"))
     up = sum(state.rstrip("~#-%") in ("idle", "mix", "alloc", "comp", "plnd") for state in nodes.values())
     if not up:
         return Outcome("slurm", "failed", f"none of {counted(len(nodes), 'node')} takes jobs", "`sinfo -R` says why")
