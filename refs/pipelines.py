@@ -1,5 +1,6 @@
 """The ensemble pipeline that makes references."""
 
+import math
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -62,11 +63,25 @@ def _build_ccd(run: Run, ccd: int, row: Row) -> None:
     run.on_commit(partial(record_reference, run.conn, row | {"ccd": ccd, "provenance": run.provenance(inputs=inputs)}))
 
 
+def _lasting(run: Run) -> set[int]:
+    """The CCDs that an earlier version gave a reference for ever. Only a forced version replaces those."""
+    if run.ensemble["forced"] or math.isfinite(run.ensemble["every_days"]):
+        return set()
+    made = run.conn.execute(
+        """SELECT ccd FROM reference_images r JOIN ensembles e ON e.id = r.ensemble_id
+           WHERE (rule_id, e.camera, group_key) = (%(rule_id)s, %(camera)s, %(group_key)s)""",
+        run.ensemble,
+    )
+    return {ccd for (ccd,) in made}
+
+
 def reference(run: Run) -> None:
     row = {"camera": run.shared("camera"), "filter": run.shared("filter") or "", "ensemble_id": run.ensemble["id"]}
     fields = {frame["field"] for frame in run.frames}
     row["field"] = min(fields) if len(fields) == 1 else None
+    if kept := _lasting(run):
+        run.notes.append(f"kept the references of CCD {', '.join(map(str, sorted(kept)))}")
     try:
-        run.for_each_ccd(lambda ccd: _build_ccd(run, ccd, row))
+        run.for_each_ccd(lambda ccd: None if ccd in kept else _build_ccd(run, ccd, row))
     finally:
         forget_pixels()

@@ -128,7 +128,11 @@ def create(
 ) -> list[Row]:
     """Apply a rule, and return what became of each group."""
     arguments = [rule_id, test, force, None if groups is None else list(groups)]
-    return _outcomes(conn, rule, "create_ensembles(%s::int, %s, %s, %s::text[])", arguments)
+    with conn.transaction():
+        rows = _outcomes(conn, rule, "create_ensembles(%s::int, %s, %s, %s::text[])", arguments)
+        if force and not test:
+            conn.execute("UPDATE ensembles SET forced = true WHERE id = ANY (%s::bigint[])", [[r["id"] for r in rows]])
+    return rows
 
 
 def link(conn: psycopg.Connection, rule_id: int, rule: Rule, ensemble_ids: Sequence[int]) -> list[Row]:

@@ -34,7 +34,7 @@ class Run:
 
     site: Site
     conn: psycopg.Connection
-    ensemble: Row  # with its rule's name and min_inputs
+    ensemble: Row  # with its rule's name, min_inputs and every_days
     frames: list[Row]  # oldest first
     members: list[Row]  # of an ensemble of ensembles
     notes: list[str] = field(default_factory=list)
@@ -192,7 +192,7 @@ def run_ensemble(site: Site, ensemble_id: int) -> str:
             conn,
             """UPDATE ensembles e SET state = 'running' FROM ensemble_rules r
                WHERE e.id = %s AND r.id = e.rule_id AND e.state = ANY (%s)
-               RETURNING e.*, r.name AS rule, r.min_inputs""",
+               RETURNING e.*, r.name AS rule, r.min_inputs, r.every_days""",
             [ensemble_id, list(OPEN_STATES)],
         )
         if not claimed:

@@ -1,5 +1,6 @@
 """A field without a reference, from raw frames through the scheduler to its stack and light curves."""
 
+import json
 import subprocess
 import sys
 from datetime import timedelta
@@ -12,10 +13,13 @@ from astropy.wcs import WCS
 from pipeline.simulation import FIRST_NIGHT, simulate_night, truth_path
 from refs.store import find_reference, store_reference
 from skydiff import db
+from skydiff.cameras.profile import site_profile
+from skydiff.cameras.raw import read_ccd
 from skydiff.db.footprints import footprint
 from skydiff.ensembles.building import stack_night
 from skydiff.imaging.exposure import Exposure
 from skydiff.io.images import write_exposure
+from skydiff.simulate import Camera, Sky, Visit, science_frame
 from skydiff.simulate.geometry import make_wcs
 
 SHAPE = (384, 384)
@@ -63,6 +67,32 @@ def test_import_names_what_a_file_lacks(cli, site, heavens, tmp_path):
         cli("refs", "import", tmp_path / "solved.fits", "--filter", "R", "--zero-point", 27, "--site", site.root)
     rows = cli("refs", "list", "--site", site.root, "--json").json
     assert [(row["version"], row["is_best"]) for row in rows] == [(1, False), (2, True)]
+
+
+def test_a_ccd_left_without_a_reference_gets_one_later_and_the_others_keep_theirs(cli, site, conn, register):
+    def build(*options):
+        (row,) = json.loads(cli("refs", "build", "--json", *options, "--site", site.root).out)
+        return row["state"], conn.execute(
+            "SELECT ccd, version FROM reference_images WHERE is_best ORDER BY 1"
+        ).fetchall()
+
+    def solve(frame, ccds):
+        for ccd in ccds:
+            wcs = read_ccd(site.root / frame["path"], site_profile(site), ccd).wcs
+            conn.execute(
+                "UPDATE frame_ccds SET wcs = %s WHERE frame_id = %s AND ccd = %s",
+                [wcs.to_header(relax=True).tostring(), frame["id"], ccd],
+            )
+
+    sky = Sky(Camera(ccds=2, shape=SHAPE), stars_per_mpx=2000)
+    frames = [register(science_frame(sky, Visit(mjd=61400.1 + n / 100)), f"{n}.fits") for n in range(6)]
+    conn.execute("UPDATE frames SET state = 'waiting'")
+    for number, frame in enumerate(frames[:5]):
+        solve(frame, (0, 1) if number else (0,))
+    assert build() == ("partial", [(0, 1)])
+    solve(frames[5], (0, 1))
+    assert build() == ("done", [(0, 1), (1, 1)])
+    assert build("--force") == ("done", [(0, 2), (1, 2)])
 
 
 def test_a_field_waits_for_its_reference_and_is_then_stacked(cli, site, conn):
