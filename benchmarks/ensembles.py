@@ -1,58 +1,28 @@
-"""Ensembles beside their peers: python benchmarks/ensembles.py [superbias coadd stack grouping stars] [--no-peers]
+"""How good the ensembles are: python -m benchmarks.ensembles [superbias coadd stack stars] [--no-peers]
 
-Commands run as users run them. Times are CPU seconds, start-up included. The superbias needs 6 GB of disk.
+`superbias` times 100 full raw biases beside ccdproc, which takes four minutes and 6 GB of disk. The other commands'
+times come from `python -m benchmarks.interfaces ensembles`.
 """
 
 import argparse
-import os
-import shutil
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from benchmarks.interfaces.harness import SKYDIFF, measure
 from skydiff import db
 from skydiff.site import Site
 
-SKYDIFF = (sys.executable, "-m", "skydiff")
 FULL_SIZE = (4096, 2048)
 CCDPROC = """
 import ccdproc, sys
 ccdproc.combine(sys.argv[2:], sys.argv[1], method="median", mem_limit=2e9, dtype="float32", unit="adu", hdu=1)
 """
-
-
-def timed(label: str, *command: object, folder: Path | None = None) -> float:
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, cwd=folder) as child:
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"{label} failed")
-    seconds = usage.ru_utime + usage.ru_stime
-    print(f"{label}: {seconds:.1f} CPU s, {usage.ru_maxrss / 1024:.0f} MB", flush=True)
-    return seconds
-
-
-def apart[T](function: Callable[..., T], *arguments: Any) -> T:
-    """Call in another process, since a child's peak memory starts from its parent's."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-@contextmanager
-def new_site(folder: Path) -> Iterator[Site]:
-    subprocess.run([*SKYDIFF, "init", folder / "site"], check=True, stdout=subprocess.DEVNULL)
-    try:
-        yield Site(folder / "site")
-    finally:
-        subprocess.run([*SKYDIFF, "db", "stop", "--site", folder / "site"], stdout=subprocess.DEVNULL)
 
 
 def register_biases(site: Site, count: int) -> list[Path]:
@@ -70,12 +40,16 @@ def register_biases(site: Site, count: int) -> list[Path]:
 
 
 def superbias(folder: Path, peers: bool) -> None:
-    with new_site(folder) as site:
-        paths = apart(register_biases, site, 100)
-        ours = timed("calib build, 100 biases", *SKYDIFF, "calib", "build", "--site", site.root)
+    measure([SKYDIFF, "init", folder / "site"])
+    site = Site(folder / "site")
+    try:
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # a child's peak memory starts from its parent's
+            paths = pool.submit(register_biases, site, 100).result()
+        print("calib build, 100 biases:", measure([SKYDIFF, "calib", "build", "--site", site.root]))
         if peers:
-            theirs = timed("ccdproc.combine", sys.executable, "-c", CCDPROC, folder / "median.fits", *paths)
-            print(f"  {ours / theirs:.2f} of ccdproc's time")
+            print("ccdproc.combine:", measure([sys.executable, "-c", CCDPROC, folder / "median.fits", *paths]))
+    finally:
+        subprocess.run([SKYDIFF, "db", "stop", "--site", site.root], stdout=subprocess.DEVNULL)
 
 
 def write_visits(folder: Path, count: int, shape: tuple[int, int]) -> float:
@@ -102,14 +76,9 @@ def aperture_noise(path: Path) -> float:
 
 
 def coadd(folder: Path, peers: bool) -> None:
-    for shape in ((1024, 1024), FULL_SIZE):
-        ideal = apart(write_visits, folder, 16, shape)
-        paths = sorted(folder.glob("visit*.fits"))
-        ours = timed(f"coadd, 16 of {shape[1]} x {shape[0]}", *SKYDIFF, "coadd", *paths, "-o", folder / "coadd.fits")
-        print(f"  noise {apart(aperture_noise, folder / 'coadd.fits') / ideal:.2f} of the ideal")
-        if peers and (swarp := shutil.which("SWarp") or shutil.which("swarp")):
-            options = ["-c", "/dev/null", "-VERBOSE_TYPE", "QUIET", "-WRITE_XML", "N", "-NTHREADS", "1"]
-            print(f"  {ours / timed('SWarp', swarp, *paths, *options, folder=folder):.2f} of SWarp's time")
+    ideal = write_visits(folder, 16, FULL_SIZE)
+    measure([SKYDIFF, "coadd", *sorted(folder.glob("visit*.fits")), "-o", folder / "coadd.fits"])
+    print(f"coadd of 16 full CCDs: noise {aperture_noise(folder / 'coadd.fits') / ideal:.2f} of the ideal")
 
 
 def write_differences(folder: Path, depth: int) -> None:
@@ -141,30 +110,13 @@ def scatter(path: Path) -> tuple[float, float]:
 
 def stack(folder: Path, peers: bool) -> None:
     for depth in (100, 16):
-        apart(write_differences, folder, depth)
+        write_differences(folder, depth)
         paths = [folder / f"{number}.diff.fits" for number in range(4)]
-        timed(f"stack, 4 full CCDs, reference {depth} deep", *SKYDIFF, "stack", *paths, "-o", folder)
-        (single, _), (stacked, pull) = apart(scatter, paths[0]), apart(scatter, folder / "stack.diff.fits")
+        measure([SKYDIFF, "stack", *paths, "-o", folder])
+        print(f"stack of 4 full CCDs, against a reference {depth} deep:")
+        (single, _), (stacked, pull) = scatter(paths[0]), scatter(folder / "stack.diff.fits")
         limit = 1.25 * np.log10((1 + 1 / depth) / (1 / 4 + 1 / depth))
         print(f"  {2.5 * np.log10(single / stacked):.3f} mag deeper (limit {limit:.3f}), pull width {pull:.2f}")
-
-
-def grouping(folder: Path, peers: bool) -> None:
-    from big_database import server_cpu_s
-
-    with new_site(folder) as site, db.connect(site) as conn:
-        conn.execute(
-            """INSERT INTO frames (checksum, name, path, kind, camera, field, filter, night, observed_at, state)
-               SELECT n, '', '', CASE WHEN n % 50 = 0 THEN 'bias' ELSE 'science' END, 'simulator', n % 100, 'R',
-                      date '2026-01-01' + n / 400, timestamptz '2026-01-01' + n * interval '216 s', 'done'
-               FROM generate_series(1, 100000) n"""
-        )
-        for label in ("100,000 frames, all rules", "again"):
-            server, start = server_cpu_s(site), time.perf_counter()
-            client = timed(f"ensembles create, {label}", *SKYDIFF, "ensembles", "create", "--site", site.root)
-            seconds, count = time.perf_counter() - start, db.value(conn, "SELECT count(*) FROM ensembles")
-            total = client + server_cpu_s(site) - server
-            print(f"  with the server's: {total:.1f} CPU s; {seconds:.1f} s by the clock; {count} ensembles")
 
 
 def stars(folder: Path, peers: bool) -> None:
@@ -185,12 +137,11 @@ def stars(folder: Path, peers: bool) -> None:
 
 
 def main() -> None:
-    known = {function.__name__: function for function in (superbias, coadd, stack, grouping, stars)}
+    known = {function.__name__: function for function in (superbias, coadd, stack, stars)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", choices=list(known))
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     for name in args.names or known:
         with tempfile.TemporaryDirectory() as folder:
             known[name](Path(folder), args.peers)
