@@ -5,6 +5,7 @@ S/N as a floor, so that one cut serves faint and bright sources alike. A fading 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -57,7 +58,7 @@ def features(cutouts: ArrayLike, fwhm_px: ArrayLike | None = None) -> NDArray[np
     binning = np.where(widths > _WIDEST_PX, np.minimum(np.rint(widths / 4), min(cutouts.shape[2:]) // MIN_SIZE), 1)
     out = np.empty((len(cutouts), _COUNT), np.float32)
     windows, bases = np.empty((4, SIZE, SIZE), np.float32), np.empty((2, ORDER, SIZE), np.float32)
-    scratch = (*windows, *bases, np.zeros((ORDER, ORDER)))
+    scratch: tuple[NDArray[Any], ...] = (*windows, *bases, np.zeros((ORDER, ORDER)))
     if (binning == 1).all():
         _measure(cutouts, widths, out, *scratch)
         return out
