@@ -35,7 +35,7 @@ def size(large):
 
 
 def skydiff(*words):
-    subprocess.run([SKYDIFF, *words], check=True)
+    subprocess.run([SKYDIFF, *words], check=True, capture_output=True)
 
 
 def _write_images(of):
@@ -131,11 +131,9 @@ def steps(*, large):
         in_site("calib build --kind bias", f"{CALIBRATION_FRAMES} biases of {pixels}", peers=ccdproc),
         in_site("calib build --kind flat", f"{CALIBRATION_FRAMES} flats of {pixels}"),
         in_site("calib list", "4 calibrations"),
-        in_site("ensembles create reference", f"{FIELD_FRAMES} frames", timed=False),
-        in_site("ensembles run", f"a reference from {FIELD_FRAMES} of {pixels}"),
-        in_site("refs build --force", f"{FIELD_FRAMES} of {pixels}"),
+        in_site("refs build", f"{FIELD_FRAMES} of {pixels}"),
         in_site("refs import ../ref.fits --filter R", pixels),
-        in_site("refs list", "3 references"),
+        in_site("refs list", "2 references"),
         start("archive"),
         rules("create"),
         rules("create", f"{frames}, again"),

@@ -144,7 +144,7 @@ def stack(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
     parser.add_argument("--plot", action="store_true", help="also draw the best candidates in stack.candidates.png")
     parser.add_argument("--mixed-filters", action="store_true", help="allow differences in different filters")
-    parser.add_argument("--threshold", type=float, metavar="SIGMA", help="default: about 5.15, set by the seeing")
+    parser.add_argument("--threshold", type=float, metavar="SIGMA", help="default: about 5.2, and less on galaxies")
     parser.add_argument("--model", type=Path, help="a real/bogus model from `skydiff realbogus train`")
     add_threads_option(parser)
     add_json_option(parser)

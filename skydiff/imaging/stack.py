@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,9 +94,8 @@ class _Sums:
         variance = warp_nearest(np.nan_to_num(d.variance), layer.mapping, threads=threads)
         units = (d.error_scale * layer.scale) ** 2 * layer.mapping.area
         factors = np.array([layer.scale, chosen.response, chosen.own * units, chosen.shared * units], np.float32)
-        sums = (plane.ravel() for plane in (self.signal, self.response, self.variance, self.amplitude))
-        bits = self.flagged.ravel(), self.lasting.ravel()
-        _add(data.ravel(), variance.ravel(), mask.ravel(), chosen.weight, factors, *sums, *bits)
+        planes: list[Any] = [self.signal, self.response, self.variance, self.amplitude, self.flagged, self.lasting]
+        _add(data.ravel(), variance.ravel(), mask.ravel(), chosen.weight, factors, *(plane.ravel() for plane in planes))
 
 
 @jit

@@ -80,8 +80,8 @@ class _Hdu:
             if not 0 < size <= self.header["PCOUNT"]:
                 raise ValueError("a tile's size is wrong")
             # GZIP_2 stores the first byte of every pixel, then the second, and so on.
-            tile = np.frombuffer(deflate.gzip_decompress(self._read(16 * self.header["NAXIS2"] + offset, size)), "u1")
-            tile = tile.reshape(-1, min(tall, height - top), min(wide, width - left)).transpose(1, 2, 0)
+            raw = np.frombuffer(deflate.gzip_decompress(self._read(16 * self.header["NAXIS2"] + offset, size)), "u1")
+            tile = raw.reshape(-1, min(tall, height - top), min(wide, width - left)).transpose(1, 2, 0)
             y, x = rows.start - top, columns.start - left
             part = tile[max(y, 0) : rows.stop - top, max(x, 0) : columns.stop - left]
             out[max(-y, 0) :, max(-x, 0) :][: part.shape[0], : part.shape[1]] = part
