@@ -89,7 +89,8 @@ def write(conn: psycopg.Connection, choice: Choice, path: Path, *, as_json: bool
     make_folder(path.parent)
     forms = {"bool": "initcap({}::text)", "string": INERT if suffix == ".csv" else "{}"}
     query, params = choice.query(forms)
-    with atomic_path(path) as partial, conn.cursor() as cursor:
+    with atomic_path(path) as partial, conn.transaction(), conn.cursor() as cursor:
+        cursor.execute("SET LOCAL enable_sort = off")  # sort one frame's rows at a time, not all of them on disk
         with cursor.copy(f"COPY ({query}) TO STDOUT (FORMAT CSV, ENCODING 'UTF8')", params) as lines:
             batches = map(b"".join, batched(lines, BATCH_ROWS, strict=False))
             writers[suffix](progress(batches, f"Writing {path.name}"), partial)

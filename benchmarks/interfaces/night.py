@@ -12,6 +12,7 @@ from benchmarks.interfaces.harness import SKYDIFF, command, python, shell
 
 NIGHT, BUSY_NIGHT = date(2026, 12, 25), date(2026, 11, 1)
 CANDIDATES = """
+    UPDATE subtractions SET mjd = 61346.1 + frame_id / 864.0;
     INSERT INTO candidates (subtraction_id, frame_id, ccd, night, mjd, field, filter, x, y, ra, "dec", flux, flux_err,
                             snr, mag, real_bogus, is_real, verdict)
     SELECT id, frame_id, ccd, night, mjd, field, filter, 2048 * random(), 4096 * random(), ra + 0.5 * random(),
