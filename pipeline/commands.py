@@ -1,21 +1,10 @@
 """`skydiff init`, `process`, `candidates`, `simulate` and `demo`."""
 
 import argparse
-import re
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 
-from skydiff.cli import add_json_option, add_site_option
-
-
-def whole_number(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,20}", text.strip()) or not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {low} to {high}")
-        return int(text)
-
-    return parse
+from skydiff.cli import add_json_option, add_site_option, whole_number
 
 
 def _size(text: str) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from skydiff.errors import InputError
-from skydiff.io.images import open_fits
+from skydiff.io.fitsfiles import open_fits
 
 # Cards that a lossless compressor writes anew.
 PACKING = {"EXTEND", "PCOUNT", "GCOUNT", "BSCALE", "BZERO", "CHECKSUM", "DATASUM"}

@@ -14,7 +14,8 @@ from skydiff.imaging.coadd import Coadd
 from skydiff.imaging.exposure import Exposure
 from skydiff.imaging.measure import measure
 from skydiff.imaging.psf import measure_psf
-from skydiff.io.images import open_fits, write_exposure
+from skydiff.io.fitsfiles import open_fits
+from skydiff.io.images import write_exposure
 
 FORMAT_VERSION = 1
 LIMIT_SIGMA = 5

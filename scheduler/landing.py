@@ -21,7 +21,7 @@ from scheduler.settings import SchedulerSettings
 from skydiff.cameras.frames import Frame, read_frame
 from skydiff.cameras.profile import site_profile
 from skydiff.errors import InputError
-from skydiff.io.images import BLOCK, open_fits
+from skydiff.io.fitsfiles import BLOCK, open_fits
 from skydiff.site import Site
 
 FRAME_NAME = re.compile(r"[^.].*\.(fits?|fts|fz)(\.gz)?", re.IGNORECASE | re.DOTALL)

@@ -8,8 +8,9 @@ import argparse
 import atexit
 import gc
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points
 
 from skydiff import __version__
@@ -26,12 +27,25 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
+def whole_number(low: int, high: int = 999_999_999) -> Callable[[str], int]:
+    """An option's type."""
+
+    def number(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,20}", text.strip()) or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+        return int(text)
+
+    return number
+
+
 def default_threads(most: int = 8) -> int:
     return min(os.process_cpu_count() or 1, most)
 
 
 def add_threads_option(parser: argparse.ArgumentParser, most: int = 8) -> None:
-    parser.add_argument("--threads", type=int, default=default_threads(most), help="default: %(default)s")
+    parser.add_argument(
+        "--threads", type=whole_number(0, 4096), default=default_threads(most), help="default: %(default)s"
+    )
 
 
 def report(error: Exception) -> int:

@@ -44,7 +44,7 @@ def plot_candidates(subtraction: Subtraction, path: Path, title: str) -> None:
 
 def _stems(args: argparse.Namespace) -> dict[str, str]:
     """Each science image by its stem. No product may replace another, or an input."""
-    from skydiff.io.images import split_extension, stem
+    from skydiff.io.fitsfiles import split_extension, stem
     from skydiff.io.products import product_paths
 
     stems: dict[str, str] = {}

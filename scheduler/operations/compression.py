@@ -16,7 +16,7 @@ from astropy.io import fits
 
 from skydiff.errors import SkydiffError
 from skydiff.io.atomic import atomic_path
-from skydiff.io.images import BLOCK, open_fits
+from skydiff.io.fitsfiles import BLOCK, open_fits
 
 PLANES = ("DIFF", "VARIANCE", "MASK", "REFERENCE")
 TILE_PX = 128  # a light curve reads only the tiles around its position

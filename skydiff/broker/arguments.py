@@ -1,12 +1,10 @@
 """What the `broker`, `filter` and `stage` commands share."""
 
 import argparse
-import re
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from skydiff.broker import SURVEYS
-from skydiff.cli import add_json_option, add_site_option
+from skydiff.cli import add_json_option, add_site_option, whole_number
 
 if TYPE_CHECKING:
     from psycopg import Connection
@@ -26,15 +24,6 @@ class Actions:
         return sub
 
 
-def between(low: int, high: int = 999_999_999) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,9}", text) or not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
-        return int(text)
-
-    return number
-
-
 def printable(text: str) -> str:
     if not text.strip() or not text.isprintable() or len(text) > 1000:
         raise argparse.ArgumentTypeError("needs one line of text, of at most 1,000 characters")
@@ -50,7 +39,7 @@ def add_survey_option(parser: argparse.ArgumentParser, meaning: str, *, required
 
 def add_limit_option(parser: argparse.ArgumentParser, default: int) -> None:
     parser.add_argument(
-        "--limit", type=between(1), default=default, help="how many of the latest (default: %(default)s)"
+        "--limit", type=whole_number(1), default=default, help="how many of the latest (default: %(default)s)"
     )
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skydiff.broker import ROLES
-from skydiff.broker.arguments import Actions, add_limit_option, between, connect
+from skydiff.broker.arguments import Actions, add_limit_option, connect
+from skydiff.cli import whole_number
 from skydiff.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,14 +42,16 @@ def broker(parser: argparse.ArgumentParser) -> None:
 
     sub = command("run", _run, schemas=True, table=False)
     for role in ROLES:
-        sub.add_argument(f"--{role}", type=between(0, 128), metavar="N", help=f"{role} workers (default: 1)")
+        sub.add_argument(f"--{role}", type=whole_number(0, 128), metavar="N", help=f"{role} workers (default: 1)")
     sub.add_argument("--since", type=_date, metavar="DATE", help="read nightly topics from this UTC date on")
-    sub.add_argument("--metrics-port", type=between(0, 65535), metavar="PORT", help="serve Prometheus metrics")
+    sub.add_argument("--metrics-port", type=whole_number(0, 65535), metavar="PORT", help="serve Prometheus metrics")
     sub.add_argument("--until-idle", action="store_true", help="work in one process, and stop when nothing is left")
 
     sub = command("replay", _replay, schemas=True)
     sub.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="Avro files, folders or tar archives")
-    sub.add_argument("--workers", type=between(1, 128), metavar="N", help="processes (default: one a core, up to 8)")
+    sub.add_argument(
+        "--workers", type=whole_number(1, 128), metavar="N", help="processes (default: one a core, up to 8)"
+    )
 
     command("status", _status)
 
@@ -63,7 +66,9 @@ def broker(parser: argparse.ArgumentParser) -> None:
         sub.add_argument("--reason", help="only those with this reason")
 
     sub = command("prune", _prune)
-    sub.add_argument("--days", type=between(0, 100_000), required=True, help="keep those received in the last N days")
+    sub.add_argument(
+        "--days", type=whole_number(0, 100_000), required=True, help="keep those received in the last N days"
+    )
 
 
 def _plan(args: argparse.Namespace) -> Plan:

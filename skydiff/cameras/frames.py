@@ -15,7 +15,7 @@ from skydiff.cameras.pointing import find_pointing, find_scale, galactic_latitud
 from skydiff.cameras.profile import Profile
 from skydiff.cameras.times import find_time, to_mjd
 from skydiff.errors import InputError
-from skydiff.io.images import open_fits
+from skydiff.io.fitsfiles import open_fits
 
 if TYPE_CHECKING:
     from astropy.io.fits import HDUList

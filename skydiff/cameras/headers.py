@@ -5,7 +5,8 @@ from pathlib import Path
 from astropy.io import fits
 
 from skydiff.astrometry.wcs import strip_wcs
-from skydiff.io.images import choose_image, open_fits, split_extension
+from skydiff.io.fitsfiles import open_fits, split_extension
+from skydiff.io.images import choose_image
 
 _STORAGE_CARDS = ("CHECKSUM", "DATASUM", "EXTNAME", "EXTVER", "INHERIT", "NEXTEND", "BLANK", "BSCALE", "BZERO")
 

@@ -16,7 +16,7 @@ from skydiff.errors import InputError
 from skydiff.imaging.exposure import Exposure, Image, Mask
 from skydiff.imaging.flags import Flag
 from skydiff.imaging.robust import MAD_TO_SIGMA
-from skydiff.io.images import header_cards, read_wcs
+from skydiff.io.fitsfiles import header_cards, read_wcs
 
 if TYPE_CHECKING:
     from astropy.wcs import WCS

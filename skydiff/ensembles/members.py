@@ -12,7 +12,7 @@ from skydiff.cameras.frames import find_exposure, find_filter
 from skydiff.cameras.profile import Profile
 from skydiff.cameras.times import find_time, to_mjd
 from skydiff.errors import InputError
-from skydiff.io.images import split_extension
+from skydiff.io.fitsfiles import split_extension
 
 # A stack lists the digests of its inputs in cards that start so.
 MEMBER_CARD = "STKIN"

@@ -18,7 +18,8 @@ from skydiff.imaging.exposure import ZERO_POINT_CARDS, Exposure, Image, Mask
 from skydiff.imaging.flags import MISSING, Flag
 from skydiff.imaging.mesh import Mesh
 from skydiff.io.atomic import atomic_path
-from skydiff.io.images import make_header, read_exposure, split_extension, write_hdu
+from skydiff.io.fitsfiles import make_header, split_extension, write_hdu
+from skydiff.io.images import read_exposure
 from skydiff.subtraction import Subtraction, subtract
 
 

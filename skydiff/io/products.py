@@ -15,7 +15,8 @@ from skydiff.imaging.psf import Psf
 from skydiff.imaging.stamps import VaryingStamp
 from skydiff.imaging.warp import Mapping
 from skydiff.io.atomic import atomic_path, make_folder
-from skydiff.io.images import header_cards, make_header, mask_header, open_fits, read_wcs, write_hdu
+from skydiff.io.fitsfiles import header_cards, make_header, open_fits, read_wcs, write_hdu
+from skydiff.io.images import mask_header
 
 if TYPE_CHECKING:
     from skydiff.subtraction import Subtraction

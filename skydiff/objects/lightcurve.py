@@ -19,7 +19,7 @@ from skydiff.imaging.flags import Flag
 from skydiff.imaging.photometry import SKY_RADIUS, forced_photometry
 from skydiff.imaging.psf import Psf
 from skydiff.imaging.warp import Mapping, world_to_pixel
-from skydiff.io.images import header_cards
+from skydiff.io.fitsfiles import header_cards
 from skydiff.io.products import FORMAT
 from skydiff.objects.patches import full_header, open_patches, wcs_of
 from skydiff.objects.point import Point

@@ -18,7 +18,7 @@ from astropy.io.fits import Header
 
 from skydiff.astrometry.wcs import is_wcs_card
 from skydiff.errors import InputError
-from skydiff.io.images import BLOCK, open_fits, read_wcs
+from skydiff.io.fitsfiles import BLOCK, open_fits, read_wcs
 
 if TYPE_CHECKING:
     from astropy.wcs import WCS

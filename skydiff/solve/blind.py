@@ -12,7 +12,7 @@ from astropy.io import fits
 
 from skydiff.astrometry.solution import Field
 from skydiff.astrometry.solver import Hint
-from skydiff.io.images import read_wcs
+from skydiff.io.fitsfiles import read_wcs
 
 STARS = 300
 

@@ -22,14 +22,8 @@ from skydiff.errors import InputError
 from skydiff.imaging.exposure import ZERO_POINT_CARDS
 from skydiff.imaging.measure import measure
 from skydiff.io.atomic import atomic_path, make_folder
-from skydiff.io.images import (
-    MASK_NAMES,
-    NOISE_POWERS,
-    choose_image,
-    open_fits,
-    read_exposure,
-    split_extension,
-)
+from skydiff.io.fitsfiles import open_fits, split_extension
+from skydiff.io.images import MASK_NAMES, NOISE_POWERS, choose_image, read_exposure
 from skydiff.solve.catalog import band_of, read_catalog
 from skydiff.solve.image import AstrometrySettings, Calibrated, calibrate, grid_hint, is_calibration_card, sky_grid
 

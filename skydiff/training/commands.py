@@ -1,11 +1,11 @@
 """`skydiff realbogus`."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from skydiff.cli import add_json_option, report
+from skydiff.cli import add_json_option, report, whole_number
 from skydiff.errors import InputError, SkydiffError
 
 if TYPE_CHECKING:
@@ -18,24 +18,15 @@ if TYPE_CHECKING:
 TRAINING_SKIES, EVALUATION_SKIES = 280, 100
 
 
-def _whole(low: int, high: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"must be from {low} to {high}")
-        return int(text)
-
-    return whole_number
-
-
 def _add_sources(parser: argparse.ArgumentParser, skies_help: str, seed: int) -> None:
     parser.add_argument("science", nargs="*", metavar="SCI", help="your own images, on which fakes are put")
     parser.add_argument("--ref", help="the reference of those images")
     parser.add_argument("--site", help="also use this site's newest images and its scanners' marks")
     parser.add_argument(
-        "--ccds", type=_whole(0, 1000), default=12, help="how many of the site's (default: %(default)s)"
+        "--ccds", type=whole_number(0, 1000), default=12, help="how many of the site's (default: %(default)s)"
     )
-    parser.add_argument("--skies", type=_whole(0, 10_000), help=skies_help)
-    parser.add_argument("--seed", type=_whole(0, 2**32 - 1), default=seed, help="default: %(default)s")
+    parser.add_argument("--skies", type=whole_number(0, 10_000), help=skies_help)
+    parser.add_argument("--seed", type=whole_number(0, 2**32 - 1), default=seed, help="default: %(default)s")
     parser.add_argument("--plot", type=Path, metavar="ROC.png", help="draw the ROC curve")
     add_json_option(parser)
 
@@ -62,8 +53,8 @@ def realbogus(parser: argparse.ArgumentParser) -> None:
     fakes = actions.add_parser("fakes", help="an image's completeness, 50%% magnitude, flux bias and pull width")
     fakes.add_argument("science", metavar="SCI")
     fakes.add_argument("--ref", required=True, help="the reference image")
-    fakes.add_argument("--count", type=_whole(10, 100_000), default=1000, help="default: %(default)s")
-    fakes.add_argument("--seed", type=_whole(0, 2**32 - 1), default=0)
+    fakes.add_argument("--count", type=whole_number(10, 100_000), default=1000, help="default: %(default)s")
+    fakes.add_argument("--seed", type=whole_number(0, 2**32 - 1), default=0)
     fakes.add_argument("--model", type=Path, help="default: the one that ships with skydiff")
     add_json_option(fakes)
     fakes.set_defaults(run=_fakes)

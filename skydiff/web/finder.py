@@ -10,7 +10,7 @@ from PIL import Image
 from skydiff.astrometry.sphere import deproject, project
 from skydiff.coordinates import format_position
 from skydiff.imaging.warp import world_to_pixel
-from skydiff.io.images import open_fits, read_wcs
+from skydiff.io.fitsfiles import open_fits, read_wcs
 from skydiff.web.pictures import png, sky_levels
 from skydiff.web.tokens import NotFoundError
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from skydiff.imaging.flags import MISSING, UNUSABLE
-from skydiff.io.images import open_fits
+from skydiff.io.fitsfiles import open_fits
 from skydiff.web.pictures import Plane, png, sky_levels
 
 PREVIEW_PX = 1400

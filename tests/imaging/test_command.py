@@ -14,7 +14,8 @@ from astropy.wcs import WCS
 
 from skydiff.errors import InputError
 from skydiff.imaging.photometry import forced_photometry
-from skydiff.io.images import read_exposure, stem, write_exposure
+from skydiff.io.fitsfiles import stem
+from skydiff.io.images import read_exposure, write_exposure
 from skydiff.io.products import read_difference
 from tests.imaging.skies import small_pair
 

@@ -3,7 +3,8 @@
 import argparse
 import re
 
-from skydiff.broker.arguments import Actions, add_limit_option, add_survey_option, between, printable
+from skydiff.broker.arguments import Actions, add_limit_option, add_survey_option, printable
+from skydiff.cli import whole_number
 
 
 def programme_list(text: str) -> list[int]:
@@ -48,7 +49,7 @@ def filter_(parser: argparse.ArgumentParser) -> None:
     grant.add_argument("--programids", type=programme_list, required=True, metavar="1,2", help="replaces the old list")
     action("owners", "list the owners and their programmes")
     for sub in (show, on, test):
-        sub.add_argument("--version", type=between(1), help="default: the one in use")
+        sub.add_argument("--version", type=whole_number(1), help="default: the one in use")
     for sub in (add, test):
         add_survey_option(sub, "whose alerts it reads", required=sub is add)
         sub.add_argument("--dialect", type=str.lower, choices=("boom", "fritz"), help="default: inferred")
