@@ -3,9 +3,11 @@
 import fcntl
 import hashlib
 import os
+import pickle
 import stat
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import EnumType
@@ -99,12 +101,40 @@ class _Format(caching.CompileResultCacheImpl):
         return *rest, [environment for environment in environments if environment.consts]
 
 
+class _Files(caching.IndexDataCacheFile):
+    """Files that are damaged, unreadable or left from former code count as absent, and are replaced.
+
+    numba updates the index before the file of code, whose name it uses again, so that file must say what it holds.
+    """
+
+    def _load_index(self) -> Any:
+        with suppress(Exception):  # a damaged pickle can raise anything
+            return super()._load_index()
+        return {}
+
+    def save(self, key: Any, data: Any) -> None:
+        code = self._dump(data)
+        super().save(key, (code, self._source_stamp, key, zlib.crc32(code)))
+
+    def checked(self, key: Any) -> bytes | None:
+        with suppress(Exception):
+            code, *label = super().load(key)
+            if label == [self._source_stamp, key, zlib.crc32(code)]:
+                return code
+        return None
+
+    def load(self, key: Any) -> Any:
+        return pickle.loads(code) if (code := self.checked(key)) else None
+
+
 class _Cache(caching.FunctionCache):
     _impl_class = _Format
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        _file_digest(function.__code__.co_filename)  # now, since an upgrade may replace the file before the first call
+        self._cache_file = _Files(self.cache_path, self._impl.filename_base, self._impl.locator.get_source_stamp())
+        for path in __file__, function.__code__.co_filename:
+            _file_digest(path)  # now, since an upgrade may replace the file before the first call
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         digest = hashlib.sha256(b"".join([_file_digest(__file__), *_ingredients(self._py_func)])).digest()
@@ -123,7 +153,7 @@ class _Cache(caching.FunctionCache):
     def turn(self, signature: Any, context: Any) -> Iterator[None]:
         """Hold the lock of a loop that is not cached: of processes that start together, one compiles it."""
         with ExitStack() as held:
-            if self._index_key(signature, context.codegen()) not in self._cache_file._load_index():
+            if not self._cache_file.checked(self._index_key(signature, context.codegen())):
                 _announce()
                 with suppress(OSError):  # some parallel file systems have no locks
                     self._impl.locator.ensure_cache_path()

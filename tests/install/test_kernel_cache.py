@@ -115,3 +115,33 @@ def test_a_cache_that_can_no_longer_be_written_stops_nothing(installation):
         folder.chmod(0o555)
     installation.install(step=5)
     assert [installation.run(), installation.run()] == ["6 compiled", "6 compiled"]
+
+
+def test_an_upgrade_whose_code_could_not_be_saved_does_not_run_the_former_code(installation):
+    """numba writes the index first, and uses the names of the former files again."""
+    installation.run()
+    former = {path: path.read_bytes() for path in installation.package.rglob("*.nbc")}
+    (installation.package / "loops.py").write_text(LOOPS.replace("+ STEP", "- STEP"))
+    assert installation.run() == "0 compiled"
+    for path, content in former.items():
+        path.write_bytes(content)
+    assert installation.run_together(2) == ["0 compiled", "0 loaded"]
+
+
+def test_damaged_files_are_replaced(installation):
+    def blanked(content):
+        start = content.index(b"\x7fELF") + 64
+        return content[:start] + bytes(512) + content[start + 512 :]
+
+    installation.run()
+    for pattern, damage in ("*.nbi", lambda _: b""), ("*.nbc", lambda content: content[:999]), ("*.nbc", blanked):
+        for path in installation.package.rglob(pattern):
+            path.write_bytes(damage(path.read_bytes()))
+        assert installation.run_together(2) == ["2 compiled", "2 loaded"]
+
+
+def test_files_that_another_user_keeps_private_are_replaced(installation):
+    installation.run()
+    for path in installation.package.rglob("*.nb?"):
+        path.chmod(0)
+    assert [installation.run(), installation.run()] == ["2 compiled", "2 loaded"]
