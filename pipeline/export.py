@@ -1,6 +1,6 @@
 """The current candidates, as a list or a file. A file is streamed, so it may be larger than memory."""
 
-from collections.abc import Iterator
+from collections.abc import Buffer, Iterator
 from dataclasses import asdict, dataclass
 from itertools import batched
 from pathlib import Path
@@ -13,13 +13,15 @@ from skydiff.console import print_json, print_table, progress
 from skydiff.errors import InputError
 from skydiff.io.atomic import atomic_path, make_folder
 
+type Batches = Iterator[tuple[Buffer, ...]]  # of the server's CSV rows
+
 BATCH_ROWS = 50_000
 # Name, type, unit and source.
 COLUMNS = (
     ("id", "int64", "", "c.id"),
     ("frame", "string", "", "s.name"),
     ("ccd", "int32", "", "c.ccd"),
-    ("night", "string", "", "c.night::text"),
+    ("night", "string", "", "c.day"),
     ("mjd", "float64", "d", "c.mjd"),
     ("field", "string", "", "c.field"),
     ("filter", "string", "", "c.filter"),
@@ -35,8 +37,15 @@ COLUMNS = (
     ("verdict_reason", "string", "", "c.verdict_reason"),
     ("subtraction_id", "int64", "", "c.subtraction_id"),
 )
-# Text from headers must not become a formula in a spreadsheet.
-INERT = r"regexp_replace({}, '^(?=\s*[=+@-])', '''')"
+NAMES = ",".join(name for name, *_ in COLUMNS)
+# Cells as Python writes them. The server's own 5 for 5.0 would make a reader guess that a column holds integers.
+BOOL = "CASE WHEN {0} THEN 'True' ELSE 'False' END"
+FLOAT = """CASE WHEN {0} <> trunc({0}) THEN {0}::text WHEN abs({0}) < 1e15 THEN {0}::text || '.0'
+                ELSE replace(lower({0}::text), 'infinity', 'inf') END"""
+# No text may become a formula in a spreadsheet. The slow pattern skips what starts with a digit or letter.
+SPACE = r"[\s\u001c-\u001f\u0085\u00a0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]"
+INERT = f"""CASE WHEN ascii({{0}}) BETWEEN 48 AND 57 OR ascii({{0}}) BETWEEN 65 AND 122 THEN {{0}}
+                 ELSE regexp_replace({{0}}, '^(?={SPACE}*[=+@-])', '''') END"""
 LISTED = {"id": "", "object": "", "frame": "", "ccd": "", "ra": ".5f", "dec": "+.5f", "mag": ".2f", "snr": ".1f"}
 LISTED |= {"real_bogus": ".2f", "verdict": ""}
 
@@ -64,7 +73,7 @@ class Choice:
                 FROM subtractions s LEFT JOIN frames f ON f.id = s.frame_id
                 WHERE s.is_current AND {chosen} ORDER BY {by_time} OFFSET 0) s
             CROSS JOIN LATERAL (
-                SELECT *, (SELECT name FROM objects WHERE id = object_id) AS object FROM candidates
+                SELECT *, night::text AS day, (SELECT name FROM objects WHERE id = object_id) AS object FROM candidates
                 WHERE subtraction_id = s.id AND is_current AND (is_real OR NOT %(real_only)s) OFFSET 0) c
             ORDER BY {by_time}, s.name, c.ccd, abs(c.snr) DESC, c.x, c.y LIMIT %(limit)s"""
         return query, asdict(self)
@@ -87,12 +96,12 @@ def write(conn: psycopg.Connection, choice: Choice, path: Path, *, as_json: bool
     if (suffix := path.suffix.lower()) not in writers:
         raise InputError(f"{path}: the name must end in .ecsv, .csv or .parquet")
     make_folder(path.parent)
-    forms = {"bool": "initcap({}::text)", "string": INERT if suffix == ".csv" else "{}"}
-    query, params = choice.query(forms)
+    forms = {".ecsv": {"float64": FLOAT}, ".csv": {"float64": FLOAT, "string": INERT}, ".parquet": {}}
+    query, params = choice.query(forms[suffix] | {"bool": BOOL})
     with atomic_path(path) as partial, conn.transaction(), conn.cursor() as cursor:
         cursor.execute("SET LOCAL enable_sort = off")  # sort one frame's rows at a time, not all of them on disk
         with cursor.copy(f"COPY ({query}) TO STDOUT (FORMAT CSV, ENCODING 'UTF8')", params) as lines:
-            batches = map(b"".join, batched(lines, BATCH_ROWS, strict=False))
+            batches = batched(lines, BATCH_ROWS, strict=False)
             writers[suffix](progress(batches, f"Writing {path.name}"), partial)
         count = cursor.rowcount
     if as_json:
@@ -101,25 +110,26 @@ def write(conn: psycopg.Connection, choice: Choice, path: Path, *, as_json: bool
         print(f"Wrote {count} candidates to {path}")
 
 
-def _write_ecsv(batches: Iterator[bytes], path: Path) -> None:
-    from astropy.table import Column, Table
-
-    empty = [
-        Column(name=name, dtype="U1" if kind == "string" else kind, unit=unit or None)
-        for name, kind, unit, _ in COLUMNS
+def _write_ecsv(batches: Batches, path: Path) -> None:
+    """The header is fixed, and importing astropy to write it would take a third of the time."""
+    columns = [
+        f"- {{name: {name}, {f'unit: {unit}, ' if unit else ''}datatype: {kind}}}" for name, kind, unit, _ in COLUMNS
     ]
-    Table(empty, meta={"skydiff": __version__}).write(path, format="ascii.ecsv", delimiter=",", overwrite=True)
-    with path.open("ab") as file:
-        file.writelines(batches)
-
-
-def _write_csv(batches: Iterator[bytes], path: Path) -> None:
+    about = ["delimiter: ','", "meta: !!omap", f"- {{skydiff: {__version__}}}", "schema: astropy-2.0"]
+    header = "".join(f"# {line}\n" for line in ["%ECSV 1.0", "---", "datatype:", *columns, *about])
     with path.open("wb") as file:
-        file.write(",".join(name for name, *_ in COLUMNS).encode() + b"\n")
-        file.writelines(batches)
+        file.write(f"{header}{NAMES}\n".encode())
+        file.writelines(map(b"".join, batches))
 
 
-def _write_parquet(batches: Iterator[bytes], path: Path) -> None:
+def _write_csv(batches: Batches, path: Path) -> None:
+    """Rows end in CRLF, as in RFC 4180 and the web pages' downloads."""
+    with path.open("wb") as file:
+        file.write(f"{NAMES}\r\n".encode())
+        file.writelines(b"\r\n".join([*(memoryview(line)[:-1] for line in batch), b""]) for batch in batches)
+
+
+def _write_parquet(batches: Batches, path: Path) -> None:
     import pyarrow as pa
     from pyarrow import csv
     from pyarrow.parquet import ParquetWriter
@@ -134,4 +144,4 @@ def _write_parquet(batches: Iterator[bytes], path: Path) -> None:
     )
     with ParquetWriter(path, schema) as writer:
         for batch in batches:
-            writer.write_table(csv.read_csv(pa.py_buffer(batch), *options))
+            writer.write_table(csv.read_csv(pa.py_buffer(b"".join(batch)), *options))
