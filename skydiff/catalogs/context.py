@@ -73,14 +73,6 @@ class Context:
         self._open = current
         return current
 
-    @property
-    def columns(self) -> dict[str, list[str]]:
-        """The keys of each catalogue's matches."""
-        return {
-            name: [*lookup.columns, "separation_arcsec", *["distance_kpc"] * lookup.has_distances]
-            for name, lookup in self._lookups().items()
-        }
-
     def lookup(
         self,
         ra: ArrayLike,

@@ -82,11 +82,7 @@ def test_rules_set_the_name_radius_columns_and_distance_rule(site, store, config
     inside, outside = context.lookup([10, 20], [9 * ARCSEC, 11 * ARCSEC], MJD)
     [row] = inside.matches["NED_2024"]
     assert (row["x"], outside.matches) == (1, {"NED_2024": []})
-    assert (
-        context.columns
-        == {"NED_2024": list(row)}
-        == {"NED_2024": ["x", "ra", "dec", "separation_arcsec", "distance_kpc"]}
-    )
+    assert list(row) == ["x", "ra", "dec", "separation_arcsec", "distance_kpc"]
     configure('[context.catalogs.ned]\ncolumns = ["shfit"]')
     with pytest.raises(InputError, match="did you mean 'shift'"):
         Context(site).lookup(10, 0, MJD)
