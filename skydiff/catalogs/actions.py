@@ -19,7 +19,7 @@ from skydiff.catalogs.writer import write_parquet
 from skydiff.console import print_json, print_table
 from skydiff.coordinates import parse_position
 from skydiff.errors import InputError
-from skydiff.io.tables import find_column, numbers, open_table
+from skydiff.io.tables import find_column, numbers, open_table, reading
 from skydiff.io.tables.arrow import plain_rows
 from skydiff.io.tables.parquet import SUFFIXES
 from skydiff.io.tables.sky import read_sky_table
@@ -140,7 +140,9 @@ def _fields(args: Namespace) -> list[tuple[float, float, float]]:
         if sky.bad_rows or not len(sky.ra):
             raise InputError(f"{args.fields}: {sky.bad_rows or 'all'} fields have missing or impossible coordinates")
         column = find_column(sky.table.schema, "radius_deg")
-        radii = np.nan_to_num(numbers(sky.table, column), nan=radius) if column else np.full(len(sky.ra), radius)
+        with reading(args.fields):
+            stated = numbers(sky.table, column, strict=True) if column else np.full(len(sky.ra), np.nan)
+        radii = np.nan_to_num(stated, nan=radius)
         fields = list(zip(sky.ra.tolist(), sky.dec.tolist(), radii.tolist(), strict=True))
     elif args.ra and args.dec and not args.fields:
         fields = [(*parse_position(args.ra, args.dec), radius)]

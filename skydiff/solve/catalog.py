@@ -12,7 +12,7 @@ from skydiff.astrometry.sphere import Angles, Position
 from skydiff.astrometry.stars import Cone, Stars, julian_year
 from skydiff.cameras.times import JD_OF_MJD_ZERO
 from skydiff.errors import InputError
-from skydiff.io.tables import find_column, numbers, open_table
+from skydiff.io.tables import find_column, numbers, open_table, reading
 from skydiff.io.tables.sky import read_sky_table
 
 if TYPE_CHECKING:
@@ -120,6 +120,9 @@ def read_catalog(
         raise InputError(f"{path}: no {wanted} among {listed}; name the RA, Dec and magnitude with --columns")
     if not len(sky.ra):
         raise InputError(f"{path}: has no row with a position")
+    if columns.motion and columns.epoch:
+        with reading(path):
+            numbers(sky.table, columns.epoch, strict=True)  # or the star would move from the default epoch
     stars = columns.stars(sky.table, sky.ra, sky.dec, epoch).at(mjd)
     if np.isnan(stars.mag).all():
         raise InputError(f"{path}: the column '{columns.mag}' holds no magnitudes; name another with --columns")

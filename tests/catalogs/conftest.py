@@ -16,6 +16,15 @@ def site(tmp_path):
 
 
 @pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        (tmp_path / "table").write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / "table"
+
+    return save
+
+
+@pytest.fixture
 def store(site):
     return Store(site)
 

@@ -121,6 +121,8 @@ def test_overlapping_and_later_fields_give_each_row_once(catalog, gaia, tmp_path
     assert catalog("fetch", "gaia", "--fields", fields).status == 2
     assert catalog("fetch", "gaia", "--fields", fields, "--radius-deg", 0.1, "--json").json["rows"] == 50
     assert catalog("fetch", "gaia", "--ra", 10, "--dec", 10.5, "--radius-deg", 0.1, "--json").json["rows"] == 50
+    fields.write_text("ra,dec,radius_deg\n280,-60,0.2 deg\n")
+    assert "'0.2 deg' in column" in catalog("fetch", "gaia", "--fields", fields, "--radius-deg", 0.1).err
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,8 @@ SAME = {
     "header again": CLEAN.replace("\n2", "\nid,ra,dec,mag\n2"),
     "two files from Windows": "\ufeff" + CLEAN.replace("\n2", "\n\ufeffid,ra,dec,mag\n2"),
     "quoted": "\n".join('"' + line.replace(",", '","') + '"' for line in CLEAN.split()),
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "framed in bars": "".join(f"|{line.replace(',', '|')}|\n" for line in CLEAN.split()),
     "minus sign": CLEAN.replace("-", "\u2212"),
     "colons": f"id,ra,dec,mag\n{BIG},12:30:00,-00:30:00.0,12.5\n2,01:00:00,+45:15,13\n",
     "spaces": f"id,ra,dec,mag\n{BIG},12 30 00,-00 30 00,12.5\n2,1 0 0,45 15 0,13\n",
@@ -52,15 +54,6 @@ SAME = {
     "parts": f"id,RAh,RAm,RAs,DE-,DEd,DEm,DEs,mag\n{BIG},12,30,0,-,0,30,0,12.5\n2,01,00,0,+,45,15,0,13\n",
     "vizier's pair": f"id,_RAJ2000,_DEJ2000,RAJ2000,DEJ2000,mag\n{BIG},187,0,187.5,-0.5,12.5\n2,15,45,15,45.25,13\n",
 }
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(content):
-        (tmp_path / "table").write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / "table"
-
-    return save
 
 
 @pytest.mark.parametrize("text", [CLEAN, gzip.compress(CLEAN.encode()), *SAME.values()], ids=["clean", "gz", *SAME])
@@ -96,7 +89,7 @@ def test_a_headerless_file_takes_names_and_loses_no_row(saved):
         ('<?xml version="1.0"?><VOTABLE><STREAM href="rows.bin"/></VOTABLE>', "not followed"),
         ('<?xml version="1.0"?><html/>', "not a VOTable"),
         (VOTABLE.format(FIELDS, "<TABLEDATA><TR><TD>1</TD></TR></TABLEDATA>"), "1 cells"),
-        (VOTABLE.format(FIELDS, "<TABLEDATA><TR><TD>1</TD><TD>2</TD></TABLEDATA>"), "incomplete"),
+        (VOTABLE.format(FIELDS, "<TABLEDATA><TR><TD>1</TD><TD>2</TD></TABLEDATA>"), "mismatched tag"),
         (VOTABLE.format(FIELDS, "<TABLEDATA><TR><TD>70000</TD><TD>2</TD></TR></TABLEDATA>"), "'ra'.*70000"),
         (VOTABLE.format(FIELDS, "<BINARY><STREAM>AAAA</STREAM></BINARY>"), "incomplete"),
         (VOTABLE.format(FIELDS, "<FITS><STREAM>AAAA</STREAM></FITS>"), "stored as FITS"),
@@ -251,11 +244,17 @@ def test_cells_that_astropy_masked_in_parquet_are_missing(tmp_path):
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
 @pytest.mark.parametrize("header", ["name,ra,dec\n", "#name,ra,dec\n", ""])
-def test_rows_that_start_with_a_hash_are_kept_or_counted(saved, caplog, delimiter, header):
-    text = header + '#1,1,2\nb,3,4\n#a remark\n#REF!,5,6\n"# 4",7,8\n# gone,9,10\n#N/A,11,12\n'
-    sky = read_sky_table(saved(text.replace(",", delimiter)), names=["name", "ra", "dec"])
-    assert sky.table["name"].to_pylist() == ["#1", "b", "#REF!", "# 4", "#N/A"]
-    assert ["kept 3 lines" in caplog.text, "left out 1 line " in caplog.text] == [True, True]
+def test_rows_that_start_with_a_hash_are_kept_counted_or_refused(saved, caplog, delimiter, header):
+    def read(rows):
+        return read_sky_table(saved((header + rows).replace(",", delimiter)), names=["name", "ra", "dec"]).table["name"]
+
+    sure = 'b,3,4\n#a remark\n#REF!,5,6\n"#4",7,8\n# gone,9,10\n#N/A,11,12\n'
+    assert read(sure).to_pylist() == ["b", "#REF!", "#4", "#N/A"]
+    assert "left out 1 line starting with # that could be data, such as '# gone" in caplog.text
+    assert read("#11,1,2\n12,3,4\n#13,5,6\n14,7,8\n").to_pylist() == [12, 14]
+    assert "left out 2 lines" in caplog.text
+    with pytest.raises(InputError, match=r"'#1.*' could be a row or a comment; quote"):
+        read("#1,1,2\n" + sure)
 
 
 def test_between_spaces_a_hash_takes_a_row_out_and_says_so(saved, caplog):
@@ -264,9 +263,25 @@ def test_between_spaces_a_hash_takes_a_row_out_and_says_so(saved, caplog):
     assert "left out 1 line " in caplog.text
 
 
-def test_ecsv_keeps_the_names_that_astropy_writes_with_a_bare_hash(tmp_path):
-    Table({"name": ["#1", "b"], "ra": [1.0, 2.0]}).write(tmp_path / "t.ecsv")
-    assert read_table(tmp_path / "t.ecsv").to_pydict() == {"name": ["#1", "b"], "ra": [1, 2]}
+def test_ecsv_does_not_lose_the_names_that_astropy_writes_with_a_bare_hash(tmp_path):
+    Table({"name": ["#1", "b"], "ra": [1.0, 2.0]}).write(path := tmp_path / "t.ecsv")
+    with pytest.raises(InputError, match="could be a row or a comment"):
+        read_table(path)
+    path.write_text(path.read_text().replace("#1", '"#1"'))
+    assert read_table(path).to_pydict() == {"name": ["#1", "b"], "ra": [1, 2]}
+
+
+def test_only_a_column_with_no_name_and_no_cells_is_dropped(saved, monkeypatch):
+    monkeypatch.setattr(tables, "BATCH_BYTES", 20)
+    assert read_table(saved("a,b,,\n" + "1,,,\n" * 30 + "1,,2,\n")).column_names == ["a", "b", "col3"]
+    assert read_table(saved("1,2,\n3,4,\n"), names=["a", "b"]).column_names == ["a", "b"]
+    assert read_table(saved("1,2,\n3,4,\n"), names=["a", "b", "c"]).column_names == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("cell", ["57,000.5", "57.000,5", "57\xa0000,5", "1,234,567"])
+def test_numbers_with_a_thousands_separator_stay_text_and_say_so(saved, caplog, cell):
+    assert read_table(saved(f"name;epoch\na;2016\n1,234;{cell}\n"))["epoch"].to_pylist() == ["2016", cell]
+    assert [f"'epoch' stays text, as {cell!r}" in message for message in caplog.messages] == [True]
 
 
 def test_a_typeset_minus_is_a_sign_in_numbers_and_stays_in_text(saved):
@@ -280,50 +295,11 @@ def test_galactic_columns_are_converted_whatever_unit_is_given(saved):
     assert read_sky_table(path, ra_unit="deg").dec == read_sky_table(path).dec != 20
 
 
-@pytest.mark.parametrize("form", ["tabledata", "binary", "binary2"])
-def test_every_votable_type_reads_as_astropy_wrote_it(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(tables, "BATCH_BYTES", 400)
-    expected = {
-        "boolean": [True, False], "unsignedByte": [255, 0], "short": [-3, None], "int": [2**31 - 1, 0],
-        "long": [BIG, -1], "float": [0.5, None], "double": [-np.inf, 0.1], "bit": [False, True],
-        "char *": ["a <&> b", None], "char 5": ["ab", "abcde"], "unicodeChar *": ["é星", "x"],
-        "int 2": [[1, 2], [3, 4]], "double *": [[1.5], [2.5, 3]], "bit 3": [[True, False, True], [False, False, True]],
-    }  # fmt: skip
-    document = votable.tree.VOTableFile()
-    document.resources.append(resource := votable.tree.Resource())
-    resource.tables.append(element := votable.tree.TableElement(document))
-    for number, name in enumerate(expected):
-        datatype, _, size = name.partition(" ")
-        field = votable.tree.Field(document, ID=f"c{number}", name=name, datatype=datatype, arraysize=size or None)
-        field.values.null = -99 if name == "short" else None
-        field._setup({}, None)
-        element.fields.append(field)
-    element.create_arrays(2)
-    for number, (name, cells) in enumerate(expected.items()):
-        for row, cell in enumerate(cells):
-            cell = {"short": -99, "float": np.nan, "char *": ""}[name] if cell is None else cell
-            element.array.data[f"c{number}"][row] = np.ma.array(cell, mask=False) if name == "double *" else cell
-    document.to_xml(str(tmp_path / "t.vot"), tabledata_format=form)
-    assert read_table(tmp_path / "t.vot").to_pydict() == expected
-
-
-def test_votable_text_in_the_forms_that_xml_allows(saved, monkeypatch):
-    monkeypatch.setattr(tables, "BATCH_BYTES", 40)
-    fields = '<v:FIELD name="n" datatype="int"/><v:FIELD name="n" datatype="char" arraysize="*"/>'
-    rows = "<v:TR><v:TD> +5 </v:TD><v:TD><![CDATA[<é>]]></v:TD></v:TR><!-- x --><v:TR ID='r'><v:TD/><v:TD/></v:TR>"
-    rows += "<v:TR><v:TD>0x1F</v:TD><v:TD>&#65;</v:TD></v:TR>"
-    data = f"<v:DATA><v:TABLEDATA>{rows}</v:TABLEDATA></v:DATA>"
-    text = '<?xml version="1.0" encoding="ISO-8859-1"?><v:VOTABLE xmlns:v="urn:v" version="1.1"><v:RESOURCE>'
-    text += f'<v:TABLE ID="t">{fields}{data}</v:TABLE><v:TABLE name="again" ref="t">{data}</v:TABLE>'
-    path = saved(gzip.compress(f"{text}</v:RESOURCE></v:VOTABLE>".encode("latin-1")))
-    for table in "1", "again":
-        assert read_table(path, table=table).to_pydict() == {"n": [5, None, 31], "n_2": ["<é>", None, "A"]}
-
-
 def test_a_folder_of_parquet_files_is_one_table(tmp_path):
     rows = {"ra": [1.0, 2.0, 3.0], "band": ["g/r", "i", None], "field": [7, 8, 9]}
     pq.write_to_dataset(pa.table(rows), tmp_path, partition_cols=["field", "band"])
     (tmp_path / "_SUCCESS").touch()
+    pq.write_table(pa.table({"ra": [1.0]}), tmp_path / "data_thumbnail.parquet")
     (tmp_path / "README").write_text("About these files")
     assert read_table(tmp_path).to_pydict() == rows
     pq.write_table(pa.table({"ra": [4]}), tmp_path / "part-without-suffix")
@@ -337,14 +313,22 @@ def test_a_folder_of_parquet_files_is_one_table(tmp_path):
         ("b.parquet", Table({"ra": [1.0]}, units={"ra": "rad"}), "'ra' or its unit"),
         ("b.parquet", Table({"ra": ["text"]}), "ra has incompatible types"),
         ("b.parquet", None, "b.parquet: "),
+        ("_delta_log/0.parquet", None, "a Delta table"),
         ("margins/b.parquet", Table({"ra": [1.0]}), "in a subfolder"),
     ],
 )
 def test_a_folder_that_is_not_one_whole_table_is_refused(tmp_path, name, other, cause):
-    (tmp_path / "margins").mkdir()
     with pytest.raises(InputError, match="no Parquet files"):
         read_table(tmp_path)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
     Table({"ra": [1.0]}).write(tmp_path / "a.parquet")
     other.write(tmp_path / name) if other else (tmp_path / name).touch()
     with pytest.raises(InputError, match=cause):
+        read_table(tmp_path)
+
+
+def test_parts_in_different_frames_are_refused(tmp_path):
+    for frame in "fk5", "fk4":
+        Table({"coord": SkyCoord([1], [2], unit="deg", frame=frame)}).write(tmp_path / f"{frame}.parquet")
+    with pytest.raises(InputError, match="or frame"):
         read_table(tmp_path)

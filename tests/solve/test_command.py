@@ -11,6 +11,7 @@ from benchmarks.solver_scenes import make_scene
 from skydiff.astrometry.neighbours import pair_up
 from skydiff.astrometry.sphere import unit_vectors
 from skydiff.astrometry.wcs import pixel_grid, strip_wcs
+from skydiff.errors import InputError
 from skydiff.imaging.measure import measure
 from skydiff.io.images import read_exposure
 from skydiff.solve.catalog import read_catalog
@@ -170,6 +171,13 @@ def test_the_real_ptf_distortion_is_recovered(test_data, tmp_path, cli):
 def test_epochs_as_years_or_dates_or_missing(tmp_path, epoch):
     (tmp_path / "stars.csv").write_text(f"ra,dec,mag,pmra,pmdec,epoch\n10,0,15,0,360,{epoch}\n11,0,15,0,360,2016\n")
     assert read_catalog(tmp_path / "stars.csv", mjd=61_041.0)[1].dec == pytest.approx([0.001, 0.001])
+
+
+@pytest.mark.parametrize("epoch", ["57,388.5", "57 388.5", "J2000"])
+def test_an_epoch_that_is_no_number_does_not_take_the_default(tmp_path, epoch):
+    (tmp_path / "stars.csv").write_text(f'ra,dec,mag,pmra,pmdec,epoch\n10,0,15,0,360,"{epoch}"\n')
+    with pytest.raises(InputError, match=f"stars.csv: '{epoch}' in column 'epoch'"):
+        read_catalog(tmp_path / "stars.csv", mjd=61_041.0)
 
 
 def test_faults_in_the_table_are_named(scene, run, tmp_path):

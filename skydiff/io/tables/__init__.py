@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from skydiff.errors import InputError
-from skydiff.io.tables.arrow import blank, empty_table, is_number, to_numpy
+from skydiff.io.tables.arrow import blank, empty_table, is_number, matching, to_numpy
 
 BATCH_BYTES = 16 << 20
 MAX_COLUMNS = 5000
@@ -131,8 +131,11 @@ def find_column(schema: pa.Schema, *names: str) -> str | None:
     return None
 
 
-def numbers(table: pa.Table, name: str) -> NDArray[np.float64]:
-    """A column as floats, with NaN where it is empty or holds no number."""
+def numbers(table: pa.Table, name: str, *, strict: bool = False) -> NDArray[np.float64]:
+    """A column as floats, with NaN where it is empty or holds no number.
+
+    `strict` refuses a cell that has digits but is no number, for callers that would put a default in its place.
+    """
     column = table[name]
     if is_number(column.type):
         return to_numpy(column)
@@ -142,4 +145,8 @@ def numbers(table: pa.Table, name: str) -> NDArray[np.float64]:
         text = pc.replace_substring(pc.utf8_trim_whitespace(column.cast(pa.string())), MINUS, "-")
     except pa.ArrowException as error:
         raise InputError(f"column '{name}' holds {column.type}, not numbers") from error
-    return to_numpy(blank(text, ~to_numpy(pc.match_substring_regex(text, f"^{DECIMAL}$"), bool)))
+    missing = ~matching(text, DECIMAL)
+    if strict and (unread := missing & matching(text, r"(?s).*\pN.*")).any():
+        cell = text[int(unread.argmax())].as_py()[:60]
+        raise InputError(f"{cell!r} in column '{name}' is not a plain number, such as 57000.5")
+    return to_numpy(blank(text, missing))

@@ -89,6 +89,13 @@ def trimmed(texts: Column) -> Column:
     return blank(texts, to_numpy(pc.binary_length(texts), np.int32) == 0)
 
 
+def matching(texts: Column, pattern: str) -> NDArray[np.bool_]:
+    """Whether each cell is, as a whole, what the pattern describes. A null is not."""
+    import pyarrow.compute as pc
+
+    return to_numpy(pc.match_substring_regex(texts, f"^(?:{pattern})$"), bool)
+
+
 def is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 

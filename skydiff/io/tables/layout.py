@@ -13,8 +13,10 @@ from skydiff.errors import InputError
 from skydiff.io.tables import DECIMAL, MAX_COLUMNS, plain_name, split_unit, unique_names
 from skydiff.io.tables.arrow import describe, is_text
 
+_SPREADSHEET_ERROR = r"#(?:N/|(?:REF|VALUE|DIV/0|NUM|NULL)!|NAME\?)"
+COMMENT = rf"(?!{_SPREADSHEET_ERROR})#.*"
 # A comment, a blank line, a row of empty cells or a rule.
-NOT_A_ROW = r'[ \t]*+(?:"?#(?!N/).*|[-=+|,;:" \t]*+)'
+NOT_A_ROW = rf'[ \t]*+(?:"?{COMMENT}|[-=+|,;:" \t]*+)'
 _NUMBER = re.compile(rf"{DECIMAL}|[+\-\u2212]?\d[\d.,: hdms°'\"]*")
 _DEGREES = re.compile(r"""(?i)[(\["]?(deg(rees?)?|d:m:s|dd:mm:ss(\.s+)?)[)\]"]?""")
 _SEXTRACTOR = re.compile(r"#\s+(\d+)\s+(\w+)")
@@ -29,11 +31,7 @@ class Layout:
     decimal_comma: bool = False
     typed: bool = False
     header: list[str] = field(default_factory=list)
-
-    @property
-    def allows_hash_cells(self) -> bool:
-        """In plain columns between spaces, `#` is how people take a row out. astropy writes it unquoted in ECSV."""
-        return is_text(self.fields[0].type) if self.typed else self.delimiter != " "
+    hash_cells: bool = False  # whether a row may start with a bare `#`, as a name may where nothing quotes it
 
 
 def split(line: str, delimiter: str) -> list[str]:
@@ -55,7 +53,7 @@ def looks_like_row(comment: str, delimiter: str, width: int) -> bool:
 
 
 def starts_with_hash_cell(line: str, delimiter: str, width: int) -> bool:
-    """Whether a line is a row with a first cell such as `#12` or `#REF!`, and so no comment."""
+    """Whether a line could be a row with a first cell such as `#12`."""
     return bool(re.match(r'\s*(#\S|"#)', line)) and looks_like_row(line, delimiter, width)
 
 
@@ -144,8 +142,12 @@ def find_layout(lines: Sequence[str], names: Sequence[str] | None) -> Layout:
         describe(name, pa.string(), unit=unit.strip("()[]") or split_unit(name)[1])
         for name, unit in zip(unique_names(headings), units, strict=False)
     ]
-    cells = [cell for number, row in cut if number >= start for cell in row]
-    return Layout(fields, delimiter, start, not header, _has_decimal_commas(cells, delimiter), header=header)
+    body = [row for number, row in cut if number >= start]
+    decimal_comma = _has_decimal_commas([cell for row in body for cell in row], delimiter)
+    # Before a number, or in plain columns between spaces, `#` is how people take a row out.
+    numbered = 2 * sum(bool(_NUMBER.fullmatch(row[0])) for row in body) > len(body)
+    hash_cells = delimiter != " " and not numbered
+    return Layout(fields, delimiter, start, not header, decimal_comma, header=header, hash_cells=hash_cells)
 
 
 def ecsv_layout(lines: Sequence[str]) -> Layout:
@@ -155,4 +157,6 @@ def ecsv_layout(lines: Sequence[str]) -> Layout:
     if end is None:
         raise InputError("the ECSV header is followed by no column names")
     fields, delimiter = described_columns(line[2:] for line in lines[1:end] if not line.startswith("##"))
-    return Layout(fields, delimiter, end + 1, typed=True)
+    if not fields:
+        raise InputError("the ECSV header describes no columns")
+    return Layout(fields, delimiter, end + 1, typed=True, hash_cells=is_text(fields[0].type))

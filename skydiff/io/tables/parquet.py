@@ -1,7 +1,7 @@
 """Parquet: one file, or a folder of parts as Spark, Dask and pyarrow write them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -15,6 +15,7 @@ from skydiff.io.tables import TableFile, first_bytes, reading
 from skydiff.io.tables.arrow import blank, fact, text_array, to_arrow, to_numpy
 
 SUFFIXES = (".parquet", ".parq", ".pq")
+_HATS_SAMPLE = "data_thumbnail.parquet"  # copies of rows that are in the other files
 _NO_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -57,7 +58,7 @@ def _parts(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.is_dir() and "=" in path.name and path.name[0] != ".":
             yield from _parts(path)
-        elif path.name[0] in "._":
+        elif path.name[0] in "._" or path.name == _HATS_SAMPLE:
             continue
         elif path.is_dir():
             if inner := next((each for each in path.rglob("*") if each.suffix.lower() in SUFFIXES), None):
@@ -66,9 +67,9 @@ def _parts(folder: Path) -> Iterator[Path]:
             yield path
 
 
-def _partition_keys(folder: Path, paths: list[Path]) -> dict[str, pa.Array]:
+def _partition_keys(paths: list[Path]) -> dict[str, pa.Array]:
     """The columns that are kept in the names of subfolders, with one value for each file."""
-    names = [[name.partition("=") for name in path.relative_to(folder).parts[:-1]] for path in paths]
+    names = [[name.partition("=") for name in path.parts[:-1]] for path in paths]
     pairs = [{unquote(key): unquote(value) for key, _, value in each} for each in names]
     columns = {}
     for key in dict.fromkeys(key for each in pairs for key in each):
@@ -79,32 +80,37 @@ def _partition_keys(folder: Path, paths: list[Path]) -> dict[str, pa.Array]:
     return columns
 
 
-def open_parts(paths: list[Path], keys: Mapping[str, pa.Array] | None = None) -> TableFile:
+def _meaning(field: pa.Field) -> list[str]:
+    return [fact(field, key) for key in ("unit", "frame", "equinox")]
+
+
+def _open_folder(folder: Path) -> TableFile:
     """Files with the same columns as one table. A column's type is one that holds its values in every file."""
+    if (folder / "_delta_log").is_dir():
+        raise InputError("a Delta table, whose files may hold deleted rows; export it as plain Parquet")
+    if not (paths := list(_parts(folder))):
+        raise InputError("a folder that holds no Parquet files")
+    shown = [path.relative_to(folder) for path in paths]
     parts: list[TableFile] = []
-    for path in paths:
-        with reading(Path(path.name)):
-            parts.append(_open_file(path))
-        ours, first = ({(field.name, fact(field, "unit")) for field in part.schema} for part in (parts[-1], parts[0]))
+    for path in shown:
+        with reading(path):
+            parts.append(_open_file(folder / path))
+        ours, first = ({(field.name, *_meaning(field)) for field in part.schema} for part in (parts[-1], parts[0]))
         if ours != first:
-            raise InputError(f"{paths[0].name} and {path.name} differ in column '{min(ours ^ first)[0]}' or its unit")
+            raise InputError(f"{shown[0]} and {path} differ in column '{min(ours ^ first)[0]}' or its unit or frame")
     own = pa.unify_schemas([part.schema for part in parts], promote_options="permissive")
-    added = {name: values for name, values in (keys or {}).items() if name not in own.names}
+    added = {name: values for name, values in _partition_keys(shown).items() if name not in own.names}
     schema = pa.schema([*own, *(pa.field(name, values.type) for name, values in added.items())])
 
     def batches() -> Iterator[pa.Table]:
         for number, part in enumerate(parts):
-            for batch in part.batches():
-                repeated = [values.take(to_arrow(np.full(len(batch), number))) for values in added.values()]
-                yield pa.Table.from_arrays([*batch.select(own.names).columns, *repeated], schema=schema)
+            with reading(shown[number]):
+                for batch in part.batches():
+                    repeated = [values.take(to_arrow(np.full(len(batch), number))) for values in added.values()]
+                    yield pa.Table.from_arrays([*batch.select(own.names).columns, *repeated], schema=schema)
 
     return TableFile(schema, batches, sum(part.rows or 0 for part in parts))
 
 
 def open_parquet(path: Path) -> TableFile:
-    if not path.is_dir():
-        return _open_file(path)
-    paths = list(_parts(path))
-    if not paths:
-        raise InputError("a folder that holds no Parquet files")
-    return open_parts(paths, _partition_keys(path, paths))
+    return _open_folder(path) if path.is_dir() else _open_file(path)

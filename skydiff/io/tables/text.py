@@ -3,8 +3,7 @@
 import io
 import logging
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import islice
 from pathlib import Path
@@ -17,17 +16,24 @@ from pyarrow import csv
 
 from skydiff.errors import InputError
 from skydiff.io import tables
-from skydiff.io.tables import MINUS, TableFile, open_bytes
-from skydiff.io.tables.arrow import Column, blank, is_text, to_arrow, to_numpy, trimmed
-from skydiff.io.tables.layout import NOT_A_ROW, Layout, ecsv_layout, find_layout, looks_like_row, starts_with_hash_cell
+from skydiff.io.tables import DECIMAL, MINUS, TableFile, open_bytes
+from skydiff.io.tables.arrow import Column, blank, is_text, matching, to_arrow, to_numpy, trimmed
+from skydiff.io.tables.layout import (
+    COMMENT,
+    NOT_A_ROW,
+    Layout,
+    ecsv_layout,
+    find_layout,
+    looks_like_row,
+    starts_with_hash_cell,
+)
 
 HEAD_CHARACTERS = 4 << 20
 MAX_LINE_CHARACTERS = 1 << 20
 KEPT_BYTES = 256 << 20
 _TYPES = (pa.int64(), pa.uint64(), pa.float64(), pa.bool_(), pa.string())
 _MISSING = r"(?i:|nan|null|none|n/a|#n/a|na|<na>|\\n|-|--|---)"
-_KEPT = "kept {} starting with # as data; to comment a row out, put a space after the #"
-_LEFT_OUT = "left out {} starting with # that could be data; to keep such a row, quote its first cell"
+_GROUPED = r"[+-]?[1-9]\d{0,2}(?:(?:,\d{3})+(?:\.\d+)?|(?:\.\d{3})+,\d+|(?:[ '\x{a0}\x{202f}]\d{3})+(?:[.,]\d+)?)"
 _SPACE, _TAB, _NEWLINE, _QUOTE = b' \t\n"'
 
 log = logging.getLogger("skydiff.tables")
@@ -48,24 +54,25 @@ def _single_spaced(block: bytes) -> bytes:
     return text[~(gap & np.roll(text == _NEWLINE, -1))].tobytes()
 
 
-def _matching(column: Column, pattern: str) -> np.ndarray:
-    return to_numpy(pc.match_substring_regex(column, f"^(?:{pattern})$"), bool)
-
-
-def _without_comments(text: str, layout: Layout, doubts: Counter[str]) -> str:
-    """The rows alone. `doubts` counts what became of the lines that could be a row as well as a comment."""
-    comment = "#.*" if layout.typed else NOT_A_ROW
+def _without_comments(text: str, layout: Layout, left_out: Callable[[str], None]) -> str:
+    """The rows alone. `left_out` is told of each row that is commented out."""
+    comment = COMMENT if layout.typed else NOT_A_ROW
     shape = layout.delimiter, len(layout.fields)
 
     def judge(found: re.Match[str]) -> str:
         line = found[1]
         if line is None:
             return found[0]
-        if (layout.allows_hash_cells or line[:1] == '"') and starts_with_hash_cell(line, *shape):
-            doubts[_KEPT] += 1
-            return found[0]
+        if starts_with_hash_cell(line, *shape):
+            if line.lstrip()[0] == '"':
+                return found[0]
+            if layout.hash_cells:
+                raise InputError(
+                    f"{line[:120]!r} could be a row or a comment; quote its first cell to keep it, "
+                    "or put a space after the # to leave it out"
+                )
         if "#" in line and looks_like_row(line, *shape):
-            doubts[_LEFT_OUT] += 1
+            left_out(line)
         return ""
 
     text, pattern = f"\n{text}\n", rf"\n({comment})(?=\n)"
@@ -76,7 +83,7 @@ def _without_comments(text: str, layout: Layout, doubts: Counter[str]) -> str:
     return re.sub(pattern, judge, text)[1:]
 
 
-def _blocks(path: Path, layout: Layout, doubts: Counter[str]) -> Iterator[bytes]:
+def _blocks(path: Path, layout: Layout, left_out: Callable[[str], None]) -> Iterator[bytes]:
     with _open(path) as file:
         for _ in islice(file, layout.skip_lines):
             pass
@@ -92,7 +99,7 @@ def _blocks(path: Path, layout: Layout, doubts: Counter[str]) -> Iterator[bytes]
                     if line.count('"') % 2:
                         break
                 text += "".join(more)
-            if block := _without_comments(text.removesuffix("\n"), layout, doubts).encode():
+            if block := _without_comments(text.removesuffix("\n"), layout, left_out).encode():
                 yield _single_spaced(block) if layout.delimiter == " " else block
 
 
@@ -105,8 +112,13 @@ def _cells(path: Path, layout: Layout, *, report: bool) -> Iterator[list[Column]
         ragged.append(row)
         return "error"
 
-    doubts: Counter[str] = Counter()
-    for block in _blocks(path, layout, doubts):
+    commented, example = 0, ""
+
+    def left_out(line: str) -> None:
+        nonlocal commented, example
+        commented, example = commented + 1, example or line[:120]
+
+    for block in _blocks(path, layout, left_out):
         try:
             table = csv.read_csv(
                 pa.BufferReader(block),
@@ -137,8 +149,9 @@ def _cells(path: Path, layout: Layout, *, report: bool) -> Iterator[list[Column]
                 kept = to_arrow(np.delete(np.arange(len(table)), repeats))
                 columns = [column.take(kept) for column in columns]
         yield columns
-    for fate, count in doubts.items() if report else ():
-        log.warning("skydiff: %s: %s", path, fate.format(f"{count} line{'s' * (count > 1)}"))
+    if commented and report:
+        count = f"{commented} line{'s' * (commented > 1)}"
+        log.warning("skydiff: %s: left out %s starting with # that could be data, such as %r", path, count, example)
 
 
 def _convert(cells: Column, kind: pa.DataType, layout: Layout) -> Column:
@@ -154,7 +167,7 @@ def _convert(cells: Column, kind: pa.DataType, layout: Layout) -> Column:
         if len(cells) > 64:
             _convert(cells[:64], kind, layout)
         cells = pc.replace_substring(cells, MINUS, "-")
-        return pc.utf8_ltrim(blank(cells, _matching(cells, _MISSING)), "+").cast(kind)
+        return pc.utf8_ltrim(blank(cells, matching(cells, _MISSING)), "+").cast(kind)
 
 
 def _narrowest(cells: Column, allowed: list[pa.DataType], layout: Layout) -> Column:
@@ -178,10 +191,10 @@ def _narrowest(cells: Column, allowed: list[pa.DataType], layout: Layout) -> Col
             if (floats < 0).any():
                 strike(pa.uint64())
             zeros = cells.filter(reduce(pc.or_, (pc.starts_with(cells, f"{sign}0") for sign in ("", "-", MINUS))))
-            if _matching(zeros, "..+").any():  # 007 is a name, and -00 has a sign to keep
+            if matching(zeros, "..+").any():  # 007 is a name, and -00 has a sign to keep
                 strike(pa.int64(), pa.uint64(), pa.float64())
         long = np.flatnonzero(np.abs(floats) >= 2.0**53)
-        if len(long) and _matching(cells.take(to_arrow(long[:1000])), r"\D?\d+(\.0*)?").any():
+        if len(long) and matching(cells.take(to_arrow(long[:1000])), r"\D?\d+(\.0*)?").any():
             strike(pa.float64())
         if kind in allowed:
             return values
@@ -197,6 +210,14 @@ def _typed(columns: Sequence[Column], schema: pa.Schema, layout: Layout) -> pa.T
     return pa.Table.from_arrays(converted, schema=schema)
 
 
+def _warn_of_grouped_digits(path: Path, name: str, cells: Column) -> None:
+    """Whether `57,000` is a whole number only its writer knows, so such columns stay text."""
+    numeric = matching(cells.drop_null()[:1], rf"{_GROUPED}|{DECIMAL}|[+-]?\d+,\d+|{_MISSING}").any()
+    if numeric and (grouped := matching(cells, _GROUPED)).any():
+        cell = cells[int(grouped.argmax())].as_py()
+        log.warning("skydiff: %s: column '%s' stays text, as %r may have a thousands separator", path, name, cell)
+
+
 def open_text(path: Path, names: Sequence[str] | None) -> TableFile:
     with _open(path) as file:
         head = file.read(HEAD_CHARACTERS)
@@ -208,19 +229,26 @@ def open_text(path: Path, names: Sequence[str] | None) -> TableFile:
     layout = ecsv_layout(lines) if head.startswith("# %ECSV") else find_layout(lines[:20_000], names)
     schema, rows = pa.schema(layout.fields), None
     kept: list[pa.Table] = []
+    # A separator at the start or end of every line makes a column with no name and no cells.
+    unnamed = {place for place, heading in enumerate(layout.header) if not heading}
+    empty = {len(schema) - 1} - set(range(len(names or ()))) if layout.headerless else unnamed
     if not layout.typed:
         # The last row can change a column's type, so look at all of them first. A small file is then already read.
         allowed, rows, size = [list(_TYPES) for _ in schema], 0, 0
         for columns in _cells(path, layout, report=True):
             values = [_narrowest(cells, kinds, layout) for cells, kinds in zip(columns, allowed, strict=True)]
+            for field, cells, kinds in zip(schema, columns, allowed, strict=True):
+                if is_text(kinds[0]) and not (rows and is_text(field.type)):
+                    _warn_of_grouped_digits(path, field.name, cells)
             schema = pa.schema(field.with_type(kinds[0]) for field, kinds in zip(schema, allowed, strict=True))
             batch = pa.Table.from_arrays(values, schema=schema)
+            empty = {place for place in empty if columns[place].null_count == len(batch)}
             rows, size = rows + len(batch), size + batch.nbytes
             kept = [*kept, batch] if size <= KEPT_BYTES else []
+    places = [place for place in range(len(schema)) if place not in empty]
 
     def batches() -> Iterator[pa.Table]:
-        if kept and kept[0].schema == schema:
-            return iter(kept)
-        return (_typed(columns, schema, layout) for columns in _cells(path, layout, report=layout.typed))
+        again = (_typed(columns, schema, layout) for columns in _cells(path, layout, report=layout.typed))
+        return (batch.select(places) for batch in (kept if kept and kept[0].schema == schema else again))
 
-    return TableFile(schema, batches, rows, layout.headerless)
+    return TableFile(pa.schema(map(schema.field, places)), batches, rows, layout.headerless)

@@ -1,13 +1,15 @@
 """VOTables, a batch of rows at a time. astropy reads only whole documents, and converts each cell in Python."""
 
 import base64
+import binascii
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import IO, NamedTuple, Self
 from xml.etree import ElementTree as ET
+from xml.parsers import expat
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +18,20 @@ from numpy.typing import NDArray
 
 from skydiff.errors import InputError
 from skydiff.io import tables
-from skydiff.io.tables import TableFile, numbers, unique_names
-from skydiff.io.tables.arrow import blank, describe, in_rows, text_array, to_arrow, to_numpy, trimmed
+from skydiff.io.tables import DECIMAL, MINUS, TableFile, unique_names
+from skydiff.io.tables.arrow import blank, describe, in_rows, matching, text_array, to_arrow, to_numpy, trimmed
 from skydiff.io.tables.sky import choose_table
 
-_ROOT_START = re.compile(rb"<(?:\w+:)?VOTABLE\b[^>]*>")
-_ROWS_START = re.compile(rb"<((?:\w+:)?(?:TABLEDATA|STREAM))\b[^>]*(?<!/)>")
+MAX_PART_BYTES = 16 << 20  # of one row, and of all that is not rows
+_MARKUP = re.compile(
+    rb"""<(?!/?T[DR]>)(?:
+        !--.*?--> | !\[CDATA\[.*?]]> | \?.*?\?>  # a tag inside these is only text
+        | (?P<unfinished>!--|!\[CDATA\[|\?)
+        | (?P<macro>!ENTITY|!ATTLIST)
+        | (?P<rows>/?)(?:[^\s<>/:]++:)?(?:TABLEDATA|STREAM)(?=[\s/>])(?:[^<>"']++|"[^<"]*+"|'[^<']*+')*+>
+    )""",
+    re.VERBOSE | re.DOTALL,
+)
 # NumPy's type for one item. A complex number is two items.
 _ITEMS = {
     "bit": "?", "boolean": "?", "char": "S1", "unicodeChar": "S2", "unsignedByte": "u1", "short": "i2", "int": "i4",
@@ -33,26 +43,31 @@ _ITEMS = {
 
 
 class _Field(NamedTuple):
-    """A cell holds `items` items or, if it is `variable`, any multiple of that."""
+    """A cell holds `items` items or, if it is variable, a multiple of that, which a count in front of it gives."""
 
     name: str
     item: np.dtype
-    bits: int
+    is_bit: bool
+    bits: int  # that an item takes in a stream
     items: int
-    variable: bool
+    counted: int  # the items that a count of one stands for; 0 if the cell is not variable
     is_list: bool
+    width: int  # of each string in a list of them
     null: str | None
 
     @classmethod
-    def of(cls, element: ET.Element, name: str) -> Self:
-        datatype, size = element.get("datatype", "char"), element.get("arraysize", "1")
-        if datatype not in _ITEMS or not re.fullmatch(r"(\d{1,9}x)*(\d{1,9}|\d*\*)", size):
+    def of(cls, element: ET.Element, name: str, null: str | None, *, by_astropy: bool) -> Self:
+        datatype, size = element.get("datatype", "char"), element.get("arraysize", "").strip() or "1"
+        if datatype not in _ITEMS or not re.fullmatch(r"([1-9][0-9]{0,8}x){0,32}([0-9]{1,9}|[0-9]*\*)", size):
             raise InputError(f"column '{name}' has the datatype '{datatype}' and the size '{size}', which is no type")
-        item = np.dtype(_ITEMS[datatype])
-        items = math.prod(int(part) for part in size.split("x") if "*" not in part) * (1 + ("Complex" in datatype))
-        is_list = item.kind != "S" and (items != 1 or "*" in size)
-        null = next((values.get("null") for values in element.iterfind("{*}VALUES")), None)
-        return cls(name, item, 1 if datatype == "bit" else 8 * item.itemsize, items, "*" in size, is_list, null)
+        item, halves, variable = np.dtype(_ITEMS[datatype]), 1 + ("Complex" in datatype), "*" in size
+        shape = [int(part) for part in size.split("x") if "*" not in part]
+        items, is_bit = math.prod(shape) * halves, datatype == "bit"
+        is_list = "x" in size if item.kind == "S" else items != 1 or variable
+        # In variable arrays STILTS counts numbers and packs bits. astropy counts slices and gives each bit a byte.
+        counted = variable * (items if by_astropy else halves)
+        bits = 1 if is_bit and not (by_astropy and variable and not shape) else 8 * item.itemsize
+        return cls(name, item, is_bit, bits, items, counted, is_list, shape[0] if is_list and shape else 1, null)
 
     @property
     def type(self) -> pa.DataType:
@@ -61,42 +76,54 @@ class _Field(NamedTuple):
 
     def _column(self, values: np.ndarray, missing: NDArray[np.bool_]) -> pa.Array:
         if self.null and self.item.kind in "iuf":
-            missing = missing | (values == (float(self.null) if self.item.kind == "f" else _integer(self.null)))
+            with suppress(pa.ArrowInvalid):  # no cell of this type can then equal it
+                null = text_array([self.null.lstrip("+")]).cast(pa.from_numpy_dtype(self.item))
+                missing = missing | (values == to_numpy(null, self.item))
         return to_arrow(values, missing | np.isnan(values) if self.item.kind == "f" else missing)
 
     def _parse(self, texts: pa.Array) -> pa.Array:
         if self.item.kind == "b":
-            true, false = (to_numpy(pc.match_substring_regex(texts, start), bool) for start in ("^[Tt1]", "^[Ff0]"))
+            true, false = _matching(texts, "t|true|1"), _matching(texts, "f|false|0")
             return to_arrow(true, ~(true | false))
         kind = pa.from_numpy_dtype(self.item)
         try:
             values = texts.cast(kind)
         except pa.ArrowInvalid:
+            texts = pc.replace_substring(texts, MINUS, "-")
             if self.item.kind == "f":
-                values = to_arrow(numbers(pa.table([texts], [self.name]), self.name))
+                missing = ~_matching(texts, f"{DECIMAL}|[+-]?inf(inity)?")
             else:
-                values = pc.utf8_ltrim(blank(texts, to_numpy(pc.match_like(texts, "nan", ignore_case=True), bool)), "+")
-                values = values.cast(kind)
+                missing = _matching(texts, f"nan|{re.escape(self.null or '')}")
+            values = pc.utf8_ltrim(blank(texts, missing), "+").cast(kind)
         return self._column(to_numpy(values, self.item), to_numpy(values.is_null(), bool))
 
+    def _lists(self, rows: list[list[str]]) -> pa.Array:
+        items = text_array(item for row in rows for item in row)
+        return in_rows(trimmed(items) if self.item.kind == "S" else self._parse(items), np.array([*map(len, rows)]))
+
     def from_text(self, cells: list[str]) -> pa.Array:
-        if self.item.kind == "S":
-            return trimmed(text_array(cells))
         if not self.is_list:
-            return self._parse(trimmed(text_array(cells)))
-        rows = [re.findall(r"[01]" if self.bits == 1 else r"[^\s,]+", cell) for cell in cells]
-        return in_rows(self._parse(text_array(item for row in rows for item in row)), np.array([*map(len, rows)]))
+            return trimmed(text_array(cells)) if self.item.kind == "S" else self._parse(trimmed(text_array(cells)))
+        if self.item.kind == "S":
+            return self._lists([_cut(cell, self.width) for cell in cells])
+        return self._lists([re.findall(r"[01]" if self.is_bit else r"[^\s,]+", cell) for cell in cells])
 
     def from_bytes(self, data: bytes, starts: NDArray[np.int64], counts: NDArray[np.int64]) -> pa.Array:
         sizes = (counts * self.bits + 7) // 8
         if self.item.kind == "S":
             encoding = "utf-8" if self.bits == 8 else "utf-16-be"
-            spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-            return trimmed(text_array(data[a:b].decode(encoding, "replace").partition("\0")[0] for a, b in spans))
+
+            def text(cell: bytes) -> str:
+                return cell.decode(encoding, "replace").partition("\0")[0]
+
+            cells = (data[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True))
+            if self.is_list:
+                return self._lists([[*map(text, _cut(cell, self.width * self.item.itemsize))] for cell in cells])
+            return trimmed(text_array(map(text, cells)))
         raw = np.frombuffer(data, np.uint8)[_ranges(starts, sizes)]
         if self.bits == 1 and self.is_list:
             items = to_arrow(np.unpackbits(raw)[_ranges(8 * (np.cumsum(sizes) - sizes), counts)] > 0)
-        elif self.bits == 1:
+        elif self.is_bit:
             items = to_arrow(raw > 0)
         elif self.item.kind == "b":
             items = to_arrow(np.isin(raw, list(b"Tt1")), ~np.isin(raw, list(b"Tt1Ff0")))
@@ -106,8 +133,12 @@ class _Field(NamedTuple):
         return in_rows(items, counts) if self.is_list else items
 
 
-def _integer(text: str) -> int:
-    return int(text, 16 if "x" in text.lower() else 10)
+def _matching(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    return matching(texts, f"(?i:{pattern})")
+
+
+def _cut[T: (str, bytes)](cell: T, width: int) -> list[T]:
+    return [cell[start : start + width] for start in range(0, len(cell), width)]
 
 
 def _ranges(starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -118,52 +149,103 @@ def _ranges(starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.i
 def _parsing(column: str | None = None) -> Iterator[None]:
     try:
         yield
-    except (ET.ParseError, LookupError) as error:
-        raise InputError(f"damaged or cut short: {str(error).partition(': line')[0]}") from error
     except pa.ArrowInvalid as error:
         raise InputError(f"column '{column}': {error}") from error
+    except (ET.ParseError, expat.ExpatError, binascii.Error) as error:
+        raise InputError(f"damaged or cut short: {str(error).partition(': line')[0]}") from error
 
 
-def _outline(file: IO[bytes]) -> bytes:
-    """The document without its rows. In their place stand the offsets at which they start and end."""
-    outline: list[bytes] = []
-    text = b""
-    while True:
-        if not (found := _ROWS_START.search(text)):
-            if not (more := file.read(max(tables.BATCH_BYTES, len(text)))):
-                return b"".join([*outline, text])
-            text += more
-            continue
-        outline.append(text[: found.end()])
-        text, closing = text[found.end() :], b"</" + found[1]
-        start = file.tell() - len(text)
-        while (end := text.find(closing)) < 0:
-            if not (more := file.read(tables.BATCH_BYTES)):
-                raise InputError("cut short: its rows have no end")
-            text = text[-len(closing) :] + more
-        text = text[end:]
-        outline.append(b"%d %d" % (start, file.tell() - len(text)))
+def _check_size(size: int, what: str = "a row") -> None:
+    if size > MAX_PART_BYTES:
+        raise InputError(f"damaged, or {what} takes more than {MAX_PART_BYTES >> 20} MiB")
 
 
-def _text_rows(pieces: Iterator[bytes], fields: list[_Field], prolog: bytes) -> Iterator[list[pa.Array]]:
+class _Span(NamedTuple):
+    """Where the content of a TABLEDATA or STREAM is in the file, and where it was cut out of the outline."""
+
+    start: int
+    end: int
+    place: int
+
+
+def _outline(file: IO[bytes]) -> tuple[bytes, list[_Span]]:
+    """The document without its rows, and where they are."""
+    outline, spans, text, start = bytearray(), [], b"", None
+    while more := file.read(max(tables.BATCH_BYTES, len(text))):
+        text += more
+        offset, taken, scanned = file.tell() - len(text), 0, 0
+        for found in _MARKUP.finditer(text):
+            if found["unfinished"]:
+                scanned = found.start()
+                break
+            scanned = found.end()
+            if found["macro"]:
+                raise InputError("its DOCTYPE defines entities or attributes, which are not expanded; save it without")
+            if found["rows"] == b"" and start is None:
+                outline += text[taken:scanned]
+                start, taken = offset + scanned, scanned
+            if start is not None and (found["rows"] or (taken == scanned and found[0].endswith(b"/>"))):
+                taken = max(found.start(), start - offset)
+                spans.append(_Span(start, offset + taken, len(outline)))
+                start = None
+        else:  # the last tag may be incomplete
+            scanned = last if (last := text.rfind(b"<", scanned)) >= 0 else len(text)
+        if start is None:
+            outline += text[taken:scanned]
+        text = text[scanned:]
+        _check_size(len(outline), "what surrounds its rows")
+        _check_size(len(text), "a row or a comment")
+    if start is not None:
+        raise InputError("cut short: its rows have no end")
+    return bytes(outline + text), spans
+
+
+def _marked_text(cell: ET.Element) -> str:
+    if (encoding := cell.get("encoding", "none")) != "none":
+        raise InputError(f"a cell is encoded as {encoding}; save the rows as plain TABLEDATA or as BINARY2")
+    return "".join(cell.itertext())
+
+
+def _text_rows(head: bytes, pieces: Iterator[bytes], tail: bytes, fields: list[_Field]) -> Iterator[list[pa.Array]]:
     builder = ET.TreeBuilder()
-    top, parser = builder.start("top", {}), ET.XMLParser(target=builder)
-    parser.feed(prolog)  # it declares the encoding and the namespaces
-    [root] = top
-    for piece in chain(pieces, [b"<TR/>"]):
+    holder, parser = builder.start("top", {}), ET.XMLParser(target=builder)
+    parser.feed(head)  # it declares the encoding and the namespaces
+    parser.flush()
+    while len(holder):
+        holder = holder[-1]
+    pending = 0
+    for piece in chain(pieces, [tail]):
         parser.feed(piece)
         parser.flush()
-        rows, root[:] = root[:-1], root[-1:]  # the last may be incomplete
+        rows = holder[: None if piece is tail else -1]  # the last may be incomplete
+        del holder[: len(rows)]
+        _check_size(pending := 0 if rows else pending + len(piece))
         if widths := {len(row) for row in rows} - {len(fields)}:
             raise InputError(f"a row has {min(widths)} cells, but the table has {len(fields)} columns")
-        cells = [cell.text or "" for row in rows for cell in row]
+        cells = [_marked_text(cell) if len(cell) or cell.keys() else cell.text or "" for row in rows for cell in row]
         columns = []
         for place, field in enumerate(fields if rows else ()):
             with _parsing(field.name):
                 columns.append(field.from_text(cells[place :: len(fields)]))
         if columns:
             yield columns
-    if len(root[0]):
+
+
+def _stream(head: bytes, pieces: Iterator[bytes], tail: bytes) -> Iterator[bytes]:
+    """The bytes that a STREAM's base64 stands for."""
+    parser, said, text = expat.ParserCreate(), list[str](), b""
+    parser.buffer_text, parser.CharacterDataHandler = True, said.append
+    parser.SetReparseDeferralEnabled(False)
+    parser.Parse(head)
+    said.clear()
+    for piece in chain(pieces, [tail[: tail.find(b">") + 1]]):
+        parser.Parse(piece)
+        text += "".join(said).encode().translate(None, b" \t\r\n")
+        said.clear()
+        whole = len(text) - len(text) % 4
+        yield base64.b64decode(text[:whole], validate=True)
+        text = text[whole:]
+    if text:
         raise InputError("cut short: its last row is incomplete")
 
 
@@ -171,13 +253,13 @@ def _row_starts(data: bytes, fields: list[_Field], flag_bytes: int) -> NDArray[n
     """Where each whole row starts, and where the last ends."""
     fixed, variable = flag_bytes, []
     for field in fields:
-        if field.variable:
-            variable.append((fixed + 4, field.items * field.bits))
+        if field.counted:
+            variable.append((fixed + 4, field.counted * field.bits))
             fixed = 0
         else:
             fixed += (field.items * field.bits + 7) // 8
     if not variable:
-        return np.arange(0, len(data) + 1, max(1, fixed))
+        return np.arange(0, len(data) + 1, fixed)
     starts, position = [], 0
     while position <= len(data):
         starts.append(position)
@@ -188,73 +270,96 @@ def _row_starts(data: bytes, fields: list[_Field], flag_bytes: int) -> NDArray[n
     return np.array(starts)
 
 
-def _binary_rows(pieces: Iterator[bytes], fields: list[_Field], *, null_flags: bool) -> Iterator[list[pa.Array]]:
+def _binary_rows(stream: Iterator[bytes], fields: list[_Field], *, null_flags: bool) -> Iterator[list[pa.Array]]:
+    if not fields or not all(field.items for field in fields):
+        raise InputError("has binary rows with no columns, or with a column of size 0")
+    _check_size(sum(field.items * field.bits for field in fields) // 8)
     flag_bytes = (len(fields) + 7) // 8 * null_flags
-    text = data = b""
-    for piece in pieces:
-        text += re.sub(rb"&#\w+;", b"", piece).translate(None, b" \t\r\n")
-        whole = len(text) - len(text) % 4
-        data, text = data + base64.b64decode(text[:whole], validate=True), text[whole:]
+    data = b""
+    for piece in stream:
+        data += piece
         edges, raw = _row_starts(data, fields, flag_bytes), np.frombuffer(data, np.uint8)
         starts, columns = edges[:-1] + flag_bytes, []
         for place, field in enumerate(fields if len(starts) else ()):
             counts = np.full(len(starts), field.items)
-            if field.variable:
-                counts *= raw[starts[:, None] + np.arange(4)].view(">u4")[:, 0]
+            if field.counted:
+                counts = raw[starts[:, None] + np.arange(4)].view(">u4")[:, 0].astype(np.int64) * field.counted
                 starts = starts + 4
+                if (counts % field.items).any():
+                    raise InputError(f"a cell of column '{field.name}' does not fit its size; save it as TABLEDATA")
             column = field.from_bytes(data, starts, counts)
             columns.append(blank(column, raw[edges[:-1] + place // 8] & 128 >> place % 8 > 0) if null_flags else column)
             starts = starts + (counts * field.bits + 7) // 8
         if columns:
             yield columns
         data = data[edges[-1] :]
-    if data or text:
+        _check_size(len(data))
+    if data:
         raise InputError("cut short: its last row is incomplete")
 
 
-def _described(root: ET.Element, table: ET.Element) -> tuple[list[_Field], pa.Schema]:
-    named = {element.get("ID"): element for element in root.iterfind(".//*[@ID]")}
+def _described(
+    table: ET.Element, named: dict[str | None, ET.Element], *, by_astropy: bool
+) -> tuple[list[_Field], pa.Schema]:
     elements = table.findall("{*}FIELD") or named.get(table.get("ref"), table).findall("{*}FIELD")
     names = unique_names([element.get("name") or element.get("ID", "") for element in elements])
-    fields, described = list(map(_Field.of, elements, names, strict=True)), []
-    for field, element in zip(fields, elements, strict=True):
+    fields, described = [], []
+    for name, element in zip(names, elements, strict=True):
+        null = next((named.get(each.get("ref"), each).get("null") for each in element.iterfind("{*}VALUES")), None)
+        fields.append(_Field.of(element, name, null and null.strip(), by_astropy=by_astropy))
         system = named.get(element.get("ref"), element)
         facts = {"unit": element.get("unit"), "ucd": element.get("ucd"), "equinox": system.get("equinox")}
-        described.append(describe(field.name, field.type, frame=system.get("system"), **facts))
+        described.append(describe(name, fields[-1].type, frame=system.get("system"), **facts))
     return fields, pa.schema(described)
+
+
+def _tag(element: ET.Element) -> str:
+    return element.tag.rpartition("}")[2]
 
 
 def open_votable(open_file: Callable[[], IO[bytes]], wanted: str | None) -> TableFile:
     with open_file() as file, _parsing():
-        outline = _outline(file)
-        root = ET.fromstring(outline)
-    if not (root_start := _ROOT_START.search(outline)):
+        outline, spans = _outline(file)
+        try:
+            root = ET.fromstring(outline)
+        except (LookupError, ValueError) as error:
+            raise InputError(f"{error}; save it as UTF-8") from error
+    holders = [element for element in root.iter() if _tag(element) in ("TABLEDATA", "STREAM")]
+    if all(_tag(element) != "VOTABLE" for element in root.iter()) or len(holders) != len(spans):
         raise InputError("XML, but not a VOTable")
-    if root.find(".//{*}STREAM[@href]") is not None:
+    if any(holder.get("href") for holder in holders):
         raise InputError("its rows are kept at another address, which is not followed; download the table itself")
-    found = [(table, *_described(root, table)) for table in root.iterfind(".//{*}TABLE")]
+    named = {element.get("ID"): element for element in root.iterfind(".//*[@ID]")}
+    by_astropy = b"<!-- Produced with astropy" in outline
+    found = [(table, *_described(table, named, by_astropy=by_astropy)) for table in root.iterfind(".//{*}TABLE")]
     choices = {number: (table.get("name", ""), schema) for number, (table, _, schema) in enumerate(found, 1)}
     table, fields, schema = found[choose_table(choices, wanted) - 1]
-    data = next(
-        (each for each in table.iterfind("{*}DATA/*") if not each.tag.endswith("INFO")), ET.Element("TABLEDATA")
-    )
-    form = data.tag.rpartition("}")[2]
+    forms = [each for each in table.iterfind("{*}DATA/*") if _tag(each) != "INFO"]
+    inside = set(table.iter())
+    stored = [(holder, span) for holder, span in zip(holders, spans, strict=True) if holder in inside]
+    if not stored and not any(len(each) or (each.text or "").strip() for each in forms):
+        return TableFile(schema, lambda: iter(()))
+    if len(forms) != 1 or len(stored) != 1:
+        raise InputError("damaged: its table does not hold one TABLEDATA or STREAM inside DATA")
+    form, [(holder, (start, end, place))] = _tag(forms[0]), stored
     if form not in ("TABLEDATA", "BINARY", "BINARY2"):
         raise InputError(f"its rows are stored as {form}; save them as TABLEDATA or BINARY2")
-    start, end = map(int, "".join(data.itertext()).split() or "00")
+    if (encoding := holder.get("encoding", "base64")) != "base64":
+        raise InputError(f"its rows are encoded as {encoding}; save them as TABLEDATA, or as BINARY2 in base64")
 
     def pieces() -> Iterator[bytes]:
         step = tables.BATCH_BYTES // 8  # parsed XML takes twenty times the room
         with open_file() as file:
             file.seek(start)
-            yield from (file.read(min(step, end - place)) for place in range(start, end, step))
+            yield from (file.read(min(step, end - first)) for first in range(start, end, step))
 
     def batches() -> Iterator[pa.Table]:
+        parts = outline[:place], pieces(), outline[place:]
         if form == "TABLEDATA":
-            rows = _text_rows(pieces(), fields, outline[: root_start.end()])
+            rows = _text_rows(*parts, fields)
         else:
-            rows = _binary_rows(pieces(), fields, null_flags=form == "BINARY2")
+            rows = _binary_rows(_stream(*parts), fields, null_flags=form == "BINARY2")
         with _parsing():
             yield from (pa.Table.from_arrays(columns, schema=schema) for columns in rows)
 
-    return TableFile(schema, batches)
+    return TableFile(schema, batches if start < end else lambda: iter(()))
