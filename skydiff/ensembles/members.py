@@ -14,8 +14,8 @@ from skydiff.cameras.times import find_time, to_mjd
 from skydiff.errors import InputError
 from skydiff.io.fitsfiles import split_extension
 
-# A stack lists the digests of its inputs in cards that start so.
-MEMBER_CARD = "STKIN"
+# A stack lists the digests of its inputs, and of theirs in turn, in cards that start so.
+_MEMBER_CARD = "STKIN"
 
 
 def check_paths(inputs: Sequence[str | Path], outputs: Sequence[Path]) -> None:
@@ -50,8 +50,12 @@ class Members:
         self._mixed_filters = mixed_filters
         self._first: tuple[str, str] | None = None  # the first image that names its filter, and that filter
         self._names: dict[str, str] = {}  # by the digest of their pixels, or of a stack's input
-        self.digests: dict[str, str] = {}
         self._lock = threading.Lock()
+
+    @property
+    def cards(self) -> dict[str, str]:
+        """For the header of what the admitted images are combined into."""
+        return {f"{_MEMBER_CARD}{number:03d}": digest for number, digest in enumerate(sorted(self._names))}
 
     def admit(self, name: str, data: np.ndarray, cards: Mapping[str, Any]) -> None:
         band, sample = filter_of(cards), data.ravel()[:: max(1, data.size // 20_000) | 1]
@@ -63,10 +67,9 @@ class Members:
                         f"mixed filters: {name} has filter {band}, but {other} has filter {its} "
                         "(--mixed-filters allows it)"
                     )
-            twin = self._names.setdefault(digest := hashlib.sha256(sample.tobytes()).hexdigest()[:16], name)
-            self.digests[name] = digest
+            twin = self._names.setdefault(hashlib.sha256(sample.tobytes()).hexdigest()[:16], name)
             for key, held in cards.items():
-                if key.startswith(MEMBER_CARD) and (other := self._names.setdefault(held, name)) != name:
+                if key.startswith(_MEMBER_CARD) and (other := self._names.setdefault(held, name)) != name:
                     raise InputError(f"{name}: is a stack that shares an input with {other}, which would count twice")
         if twin != name and len(np.unique(sample)) > 10:
             raise InputError(f"{name}: has the same pixels as {twin}, or is stacked in it, and would count twice")

@@ -12,7 +12,7 @@ import numpy as np
 from skydiff.cameras.frames import find_exposure
 from skydiff.cameras.profile import Profile
 from skydiff.console import print_table
-from skydiff.ensembles.members import MEMBER_CARD, Members, check_paths, filter_of, mjd_of
+from skydiff.ensembles.members import Members, check_paths, filter_of, mjd_of
 from skydiff.imaging.difference import Difference
 from skydiff.imaging.stack import Stack, stack
 from skydiff.imaging.timing import Stopwatch
@@ -70,8 +70,7 @@ def stack_files(
         return difference
 
     made = stack([partial(load, path) for path in paths], [str(path) for path in paths], threads=threads)
-    cards = _cards([headers[path] for path in paths], made.weights)
-    cards |= {f"{MEMBER_CARD}{number:03d}": members.digests[str(path)] for number, path in enumerate(paths)}
+    cards = _cards([headers[path] for path in paths], made.weights) | members.cards
     difference = replace(made.difference, cards=cards)
     clock.lap("stack")
     found = _without_passers_by(search(difference, settings=settings, model=model, threads=threads, clock=clock), made)

@@ -125,6 +125,21 @@ def test_the_command_finds_what_no_single_image_shows(cli, night, tmp_path):
         assert (result.status, "count twice" in result.err) == (2, True)
 
 
+def test_a_stack_of_stacks_remembers_the_original_differences(cli, night, tmp_path):
+    paths = night[0]
+    inner, outer, other = (tmp_path / name / "stack.diff.fits" for name in ("inner", "outer", "other"))
+    # As many as push the cards' names past FITS's eight letters.
+    earlier = {f"STKIN{number:03d}": f"{number:016x}" for number in range(1000)}
+    part = read_difference(paths[2])
+    write_difference(deep := tmp_path / "deep.diff.fits", replace(part, cards=part.cards | earlier))
+    for inputs, made in (paths[:2], inner), ([deep, inner], outer), (paths[1::2], other):
+        assert cli("stack", *inputs, "-o", made.parent).status == 0
+    for again in [outer, paths[0]], [paths[1], outer], [outer, inner], [other, outer]:
+        result = cli("stack", *again, "-o", tmp_path / "again")
+        assert (result.status, "count twice" in result.err) == (2, True)
+    assert cli("stack", outer, paths[3], "-o", tmp_path / "again").status == 0
+
+
 def test_stack_names_bad_input(cli, night, heavens, saved, tmp_path):
     first, second = night[0][:2]
     part = read_difference(second)
