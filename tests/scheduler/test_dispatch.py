@@ -1,4 +1,7 @@
-"""The order of submission and the bounds on retries, with a runner that starts nothing."""
+"""The order of submission and the bounds on retries, with jobs that process nothing."""
+
+import fcntl
+import sys
 
 import pytest
 
@@ -119,6 +122,22 @@ def test_a_refused_submission_holds_back_the_rest_of_the_queue(site, conn, confi
         {"target_id": 1, "error": "CCD 0: sbatch failed: no controller"}
     ]
     assert db.value(conn, "SELECT count(*) FROM frames WHERE state = 'queued'") == 5
+
+
+def test_a_local_job_whose_pid_was_not_recorded_is_killed_at_its_limit(site, conn, configure, frames, monkeypatch):
+    """The database can go between the start of a job and the note of its pid."""
+    configure("[pipeline]\nattempts = 1\n[scheduler]\nmax_jobs = 1\ntime_limit_s = 600")
+    (hanging := site.root / "hang").write_text("#!/bin/sh\nsleep 30 && echo survived\n")
+    hanging.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(hanging))
+    turn(dispatcher := Dispatcher(site), conn)
+    conn.execute("UPDATE jobs SET runner_id = NULL, submitted_at = now() - interval '1 hour' WHERE id = 1")
+    dispatcher.recover(conn)
+    with (site.root / db.value(conn, "SELECT log_path FROM jobs WHERE id = 1")).open() as log:
+        fcntl.flock(log, fcntl.LOCK_SH)  # granted once every process of the job has ended
+        assert log.read() == ""
+    assert dispatcher.recover(conn) == 0
+    assert db.value(conn, "SELECT reason FROM frames WHERE id = 1") == "CCD 0: the job ran past its time limit of 600 s"
 
 
 def test_an_interrupted_manual_job_is_taken_up(site, conn, configure, runner, frames):
