@@ -64,7 +64,8 @@ def crowded_errors(residuals: Vector, errors: Vector, flux: Vector) -> Vector:
         return errors
     order, flux = np.argsort(-flux), flux.reshape(-1, *[1] * (errors.ndim - 1))
     bright, faint = order[: max(5, len(order) // 5)], order[len(order) // 2 :]
-    residuals = residuals - np.median(residuals[bright], axis=0)
+    # Not about the brightest alone, which may all be off together: a catalogue or a detector saturates there.
+    residuals = residuals - np.median(residuals[order[: len(order) // 2]], axis=0)
     errors = np.sqrt(errors**2 + unexplained(residuals[bright], errors[bright]))
     counts = np.sqrt(unexplained((residuals * flux)[faint], (errors * flux)[faint]))
     return np.hypot(errors, CROWDING_WEIGHT * counts / flux)

@@ -124,10 +124,14 @@ def fit_zero_point(measured: Measured, solution: Solution) -> ZeroPoint | None:
         color = np.nan_to_num(stars.color - pivot) if np.nanstd(stars.color) > 0.05 else None
     values = stars.mag + 2.5 * np.log10(flux)
     fit = _fit_surface(xy, values, sigma, shape, max_degree=3, extra=color)
+    # Stars that the majority rejects stay out, however bright they are.
+    kept, residuals = fit.kept, fit.residuals[fit.kept]
+    xy, values, sigma, color = xy[kept], values[kept], sigma[kept], None if color is None else color[kept]
     for _ in range(2):
         # The catalogue's flux sets the weights, since the measured one would favour stars that came out too bright.
-        errors = crowded_errors(fit.residuals, sigma, 10 ** (-0.4 * stars.mag))
+        errors = crowded_errors(residuals, sigma, 10 ** (-0.4 * stars.mag[kept]))
         fit = _fit_surface(xy, values, errors, shape, max_degree=3, extra=color)
+        residuals = fit.residuals
     coefficients = fit.coefficients[: len(powers(fit.degree))]
     inset = (pixel_grid(shape, 16) * 15 + (np.array(shape[::-1]) - 1) / 2) / 16
     mean = float(np.mean(_terms(inset, shape, fit.degree) @ coefficients))

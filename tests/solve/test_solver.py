@@ -9,6 +9,7 @@ from skydiff.astrometry.solver import Hint, SolveError
 from skydiff.astrometry.sphere import deproject, project
 from skydiff.astrometry.stars import Stars
 from skydiff.astrometry.wcs import pixel_grid
+from skydiff.astrometry.zeropoint import _calibrators
 from skydiff.imaging.exposure import Exposure
 from skydiff.imaging.measure import measure
 from skydiff.solve.catalog import StarCatalog
@@ -82,6 +83,15 @@ def test_bright_stars_within_30_mas_and_10_mmag(scene):
 def test_crowding_in_poor_seeing_leaves_the_zero_point_true(stars_per_mpx, fwhm_px, beta):
     scene = make_scene(11, shape=(1024, 1024), stars_per_mpx=stars_per_mpx, fwhm_px=fwhm_px, beta=beta, reach_deg=0.25)
     assert solve(scene).zero_point.mean == pytest.approx(scene.zero_point, abs=0.015)
+
+
+@pytest.mark.parametrize("off_mag", [0.2, -0.2, 0.05])
+def test_a_catalogue_whose_brightest_stars_are_saturated_leaves_the_zero_point_true(scene, off_mag):
+    clean = solve(scene)
+    used = clean.solution.stars.mag[_calibrators(measure(scene.exposure), clean.solution)]
+    brightest = scene.stars.mag < np.quantile(used, 0.15)
+    zero = solve(scene, stars=replace(scene.stars, mag=scene.stars.mag + off_mag * brightest)).zero_point
+    assert zero.mean == pytest.approx(clean.zero_point.mean, abs=0.015)
 
 
 def test_a_catalogue_with_unstated_errors_keeps_its_bright_stars(scene):
