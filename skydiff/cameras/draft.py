@@ -203,7 +203,7 @@ def _site_value(cards: CommentedCards, key: str) -> tuple[str, float] | None:
             continue
         said = comment(cards, keyword)
         if letter:
-            degrees = -abs(degrees) if letter[0] in "SW" else degrees
+            degrees = -degrees if letter[0] in "SW" and "-" not in text else degrees
         elif key == "longitude_deg" and "west" in said and "east" not in said and "neg" not in said:
             degrees = -degrees
         if abs(degrees) <= limit:

@@ -149,6 +149,8 @@ def test_a_draft_says_what_it_could_not_tell(tmp_path):
         (-30.25, -70.75, False),
         ("30 15 00 S", "70 45 00 W", False),
         ("S30:15:00", "W70.75", False),
+        ("-30.25 S", "-70.75 W", False),
+        ("30.25 S", "289.25 E", False),
         ("-30D15M00S", (70.75, "degrees west"), False),
         (-30.25, 70.75, True),
     ],
@@ -160,6 +162,15 @@ def test_a_draft_puts_a_chilean_site_in_chile(tmp_path, latitude, longitude, dou
     site = profile(draft.text).site
     assert (site.latitude_deg, site.longitude_deg) == (-30.25, -70.75)
     assert any("the Sun was up" in line for line in draft.unknowns) == doubted
+
+
+@pytest.mark.parametrize("longitude", ["210.9 W", (210.9, "degrees west"), "149.1 E"])
+def test_a_longitude_may_be_counted_westward_past_180(tmp_path, longitude):
+    header = fits.Header(CARDS)
+    header["SITELONG"] = longitude
+    assert (
+        profile(draft_profile(write(tmp_path / "a.fits", (LIGHT, {}), cards=header)).text).site.longitude_deg == 149.1
+    )
 
 
 def test_a_draft_doubts_a_clock_on_local_time(tmp_path):
