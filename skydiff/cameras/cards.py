@@ -11,6 +11,8 @@ type Cards = Mapping[str, Any]
 type Keywords = str | tuple[str, ...]
 type Section = tuple[slice, slice]  # rows, then columns; a step of -1 flips
 
+EXPOSURE_CARDS = ("EXPTIME", "EXPOSURE", "EXP_TIME", "AEXPTIME", "ITIME", "EXPOSED", "TEXPTIME")
+_SECONDS_IN = {"s|secs?|seconds?": 1.0, r"ms|msecs?|millisec\w*": 1e-3, "mins?|minutes?": 60.0}
 _BLANK = ("", "n/a", "na", "unknown", "undefined", "nan", "null")
 _SECTION = re.compile(r"\[\s*(\d{1,6})[\s:]+(\d{1,6})[\s,]+(\d{1,6})[\s:]+(\d{1,6})\s*\]", re.ASCII)
 
@@ -35,6 +37,12 @@ class CommentedCards(dict[str, Any]):
 
 def comment(cards: Cards, keyword: str) -> str:
     return getattr(cards, "comments", {}).get(keyword, "").lower()
+
+
+def seconds_per_unit(said: str) -> float:
+    """A duration is in seconds, unless its card's comment names another unit and not seconds."""
+    said = re.sub(r"milli[- ]", "milli", said.lower())
+    return next((size for unit, size in _SECONDS_IN.items() if re.search(rf"(?<!\w')\b({unit})\b", said)), 1.0)
 
 
 def as_tuple(keywords: Keywords) -> tuple[str, ...]:

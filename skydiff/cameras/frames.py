@@ -8,7 +8,16 @@ from datetime import date, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skydiff.cameras.cards import Cards, CommentedCards, as_tuple, comment, first_positive, first_value, numbers
+from skydiff.cameras.cards import (
+    Cards,
+    CommentedCards,
+    as_tuple,
+    comment,
+    first_positive,
+    first_value,
+    numbers,
+    seconds_per_unit,
+)
 from skydiff.cameras.layout import find_ccds
 from skydiff.cameras.nights import night_of
 from skydiff.cameras.pointing import find_pointing, find_scale, galactic_latitude
@@ -22,7 +31,6 @@ if TYPE_CHECKING:
 
 MAX_EXPOSURE_S = 1e6
 MAX_BIAS_S = 1.0
-_SECONDS_IN = {r"\b(ms|msecs?|milli-?sec\w*)\b": 1e-3, r"\b(mins?|minutes?)\b": 60.0}
 # Words that may stand beside "flat" or "bias" in a target's name without making it a place in the sky.
 _FILLERS = {"sky", "field", "frame", "frames", "image", "evening", "morning", "dusk", "dawn", "band", "lamp", "sec"}
 
@@ -77,12 +85,9 @@ def classify(cards: Cards, profile: Profile, exposure_s: float | None) -> str:
 
 
 def find_exposure(cards: Cards, profile: Profile) -> float | None:
-    """In seconds, which a card is in unless its comment names another unit and not seconds."""
+    """In seconds."""
     for keyword, number in numbers(cards, profile.keywords.exposure):
-        said = (
-            "" if re.search(r"(?<!milli-)\b(s|secs?|seconds?)\b", comment(cards, keyword)) else comment(cards, keyword)
-        )
-        seconds = number * next((size for unit, size in _SECONDS_IN.items() if re.search(unit, said)), 1.0)
+        seconds = number * seconds_per_unit(comment(cards, keyword))
         if 0 <= seconds <= MAX_EXPOSURE_S:
             return seconds
     return None

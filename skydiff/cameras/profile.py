@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from skydiff.cameras.cards import Keywords, as_tuple, parse_section
+from skydiff.cameras.cards import EXPOSURE_CARDS, Keywords, as_tuple, parse_section
 from skydiff.errors import InputError
 from skydiff.site import Site, convert, read_toml, suggestion
 
@@ -35,7 +35,7 @@ class HeaderKeywords(Table, frozen=True):
     object: Keywords = ("OBJECT", "TARGNAME", "OBJNAME", "TARGET")
     field: Keywords = ("FIELD", "FIELDID", "FIELD_ID", "PTFFIELD", "TILE")
     filter: Keywords = ("FILTER", "FILTNAM", "FILTNAME", "FILTNAM1", "FILTERS", "FILTER1", "BAND", "INSFLNAM")
-    exposure: Keywords = ("EXPTIME", "EXPOSURE", "EXP_TIME", "AEXPTIME", "ITIME", "EXPOSED", "TEXPTIME")
+    exposure: Keywords = EXPOSURE_CARDS
     ra: Keywords = ("RA", "OBJRAD", "OBJCTRA", "OBJRA", "RA_DEG", "RA-DEG", "TELRA", "TEL-RA", "RA_TARG", "CRVAL1")
     dec: Keywords = (
         "DEC", "OBJDECD", "OBJCTDEC", "OBJDEC", "DEC_DEG", "DEC-DEG", "TELDEC", "TEL-DEC", "DEC_TARG", "CRVAL2",

@@ -13,6 +13,7 @@ import numpy as np
 from astropy.io import fits
 
 from skydiff.astrometry.wcs import is_wcs_card, wcs_header
+from skydiff.cameras.cards import EXPOSURE_CARDS, numbers, seconds_per_unit
 from skydiff.errors import InputError
 
 if TYPE_CHECKING:
@@ -67,7 +68,10 @@ def open_fits(path: Path) -> Iterator[fits.HDUList]:
 
 
 def header_cards(*headers: fits.Header) -> dict[str, Any]:
-    """The plain cards that say neither how the file is built nor where it points; later headers win."""
+    """The plain cards that say neither how the file is built nor where it points; later headers win.
+
+    Exposure times are put in seconds, since the comments that give their unit are left behind.
+    """
     cards = {}
     for header in headers:
         for card in header.cards:
@@ -79,6 +83,8 @@ def header_cards(*headers: fits.Header) -> dict[str, Any]:
                 continue
             if isinstance(value, str | int | float):
                 cards[card.keyword] = value
+                if card.keyword in EXPOSURE_CARDS and (unit := seconds_per_unit(card.comment)) != 1:
+                    cards |= {key: number * unit for key, number in numbers(cards, card.keyword)}
     return cards
 
 

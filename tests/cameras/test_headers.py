@@ -139,6 +139,8 @@ def test_kinds(cards, kind):
     [
         (60_000, "[ms] exposure"),
         (60_000, "in milli-seconds"),
+        (60_000, "in milli seconds"),
+        (60_000, "the shutter's time in ms"),
         (1, "Exposure time minutes"),
         (60, "[s] min 0.1"),
         (60, ""),

@@ -74,6 +74,14 @@ def test_a_point_is_the_same_by_pixel_by_position_and_after_other_programs(path,
     assert forced_point(path, pixel=(1e300, np.nan)).flux is forced_point(path, sky=(180, -70)).flux is None
 
 
+def test_a_point_is_at_the_middle_of_an_exposure_given_in_milliseconds(heavens, saved, tmp_path):
+    sky = heavens(8)
+    science, reference = saved([sky.expose(**{"MJD-OBS": 61100.25}), sky.expose(noise=3)])
+    fits.setval(science, "EXPTIME", value=86_400, comment="[ms] exposure time")
+    write_difference(path := tmp_path / "a.diff.fits", subtract(science, reference).difference)
+    assert forced_point(path, pixel=(100, 100)).mjd == pytest.approx(61100.2505, abs=1e-8)
+
+
 def test_the_limit_where_a_star_faded_counts_the_photons_that_it_would_have_had(written, tmp_path):
     path, gone = written
     whole = replace(read_difference(path), residual_fraction=0.0)
