@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skydiff.astrometry.stars import julian_year
 from skydiff.catalogs.asteroids import FIRST_MJD, LAST_MJD, Asteroid, MinorPlanets
 from skydiff.catalogs.lookup import CatalogLookup, Hit
 from skydiff.catalogs.planets import Observer
@@ -15,7 +16,6 @@ from skydiff.catalogs.store import Store
 from skydiff.catalogs.verdicts import Verdict
 from skydiff.site import Site
 
-J2000_MJD = 51_544.5
 # An asteroid predicted this much fainter than the candidate is a bystander. Shape and colour explain up to about 2.
 MAX_EXCESS_MAG = 3.0
 _NOUNS = {"variable": "variable star", "agn": "active galaxy", "star": "star"}
@@ -95,7 +95,7 @@ class Context:
         rows = np.flatnonzero(placed)
         ras, decs, mjds, mags = ras[rows] % 360 % 360, decs[rows], mjds[rows], mags[rows].tolist()
         dated = (mjds >= FIRST_MJD) & (mjds <= LAST_MJD)
-        years = 2000 + np.where(dated, mjds - J2000_MJD, 0) / 365.25
+        years = np.where(dated, julian_year(mjds), 2000.0)
 
         asteroids: dict[int, list[Asteroid]] = {}
         if self.settings.asteroids and len(moving := np.flatnonzero(dated & (brighter[rows] > 0))):

@@ -1,5 +1,7 @@
 """One catalogue's part of the context: the rows near each position, under that catalogue's rule."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +9,7 @@ import pyarrow as pa
 
 from skydiff.catalogs import geometry, zones
 from skydiff.catalogs.catalog import SEPARATION, Catalog, positions
+from skydiff.catalogs.epochs import GAIA_DR3_EPOCH, epoch_years
 from skydiff.catalogs.geometry import Floats, Indices
 from skydiff.catalogs.kernel import Pairs, SkyIndex
 from skydiff.catalogs.matching import group_runs
@@ -85,8 +88,8 @@ class CatalogLookup:
 
     def _catalog_year(self) -> float:
         if self._year is None:
-            epochs = numbers(self.catalog.read_groups(np.arange(1), [str(self._epoch)]), str(self._epoch))
-            self._year = float(np.nan_to_num(epochs[0], nan=2016.0))
+            first = self.catalog.read_groups(np.arange(1), [str(self._epoch)])[:1]
+            self._year = float(epoch_years(first, str(self._epoch), GAIA_DR3_EPOCH)[0])
         return self._year
 
     def _near(self, ra: Floats, dec: Floats, years: Floats) -> tuple[pa.Table, dict[str, np.ndarray]]:
@@ -114,15 +117,15 @@ class CatalogLookup:
     ) -> tuple[pa.Table, dict[str, np.ndarray]]:
         query, target, separation = pairs
 
-        def values(name: str | None) -> Floats:
+        def values(name: str | None, read: Callable[[pa.Table, str], Floats] = numbers) -> Floats:
             if name is None:
                 return np.full(len(target), np.nan)
-            return numbers(table.select([name]).take(to_arrow(target)), name)
+            return read(table.select([name]).take(to_arrow(target)), name)
 
         moves = values(self._parallax[0]) > 5 * values(self._parallax[1])
         if self._motion:
             east, north = (np.nan_to_num(values(name)) for name in self._motion)
-            epoch = self.rule.epoch_year or np.nan_to_num(values(self._epoch), nan=self._catalog_year())
+            epoch = self.rule.epoch_year or values(self._epoch, partial(epoch_years, default=self._catalog_year()))
             now = geometry.moved(values("ra"), values("dec"), east, north, years[query] - epoch)
             separation = geometry.separation_arcsec(ra[query], dec[query], *now)
             moves |= np.hypot(east, north) > 10

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from skydiff.astrometry.sphere import Angles, Position
-from skydiff.astrometry.stars import Cone, Stars, julian_year
-from skydiff.cameras.times import JD_OF_MJD_ZERO
+from skydiff.astrometry.stars import Cone, Stars
+from skydiff.catalogs.epochs import GAIA_DR3_EPOCH, epoch_years
 from skydiff.errors import InputError
 from skydiff.io.tables import find_column, numbers, open_table, reading
 from skydiff.io.tables.sky import read_sky_table
@@ -18,7 +18,6 @@ from skydiff.io.tables.sky import read_sky_table
 if TYPE_CHECKING:
     from skydiff.catalogs.store import Store
 
-GAIA_DR3_EPOCH = 2016.0
 _BAND_FORMS = ("mag_{}", "{}mag", "{}MeanPSFMag", "psfMag_{}", "phot_{}_mean_mag")
 
 
@@ -59,15 +58,8 @@ class Columns:
             color=colors[0] - sum(colors[1:]) if colors else None,
             pmra=motion[0] if motion else None,
             pmdec=motion[1] if motion else None,
-            epoch=_years(numbers(table, self.epoch), epoch) if self.epoch else np.full(len(ra), epoch),
+            epoch=epoch_years(table, self.epoch, epoch) if self.epoch else np.full(len(ra), epoch),
         )
-
-
-def _years(epochs: Angles, default: float) -> Angles:
-    """Epochs are years, MJDs as in Pan-STARRS, or JDs. A blank, or a stand-in such as -999, takes the default."""
-    mjd = np.where(epochs > JD_OF_MJD_ZERO, epochs - JD_OF_MJD_ZERO, epochs)
-    years = np.where(epochs > 10_000, julian_year(mjd), epochs)
-    return np.where(np.abs(years - 2000) <= 200, years, default)
 
 
 def find_columns(schema: pa.Schema, *, band: str = "", mag: str | None = None) -> Columns | None:
@@ -122,7 +114,7 @@ def read_catalog(
         raise InputError(f"{path}: has no row with a position")
     if columns.motion and columns.epoch:
         with reading(path):
-            numbers(sky.table, columns.epoch, strict=True)  # or the star would move from the default epoch
+            epoch_years(sky.table, columns.epoch, epoch, strict=True)
     stars = columns.stars(sky.table, sky.ra, sky.dec, epoch).at(mjd)
     if np.isnan(stars.mag).all():
         raise InputError(f"{path}: the column '{columns.mag}' holds no magnitudes; name another with --columns")

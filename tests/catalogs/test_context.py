@@ -67,8 +67,9 @@ def test_a_reason_reads_plainly_for_a_distant_galaxy(site, store):
     assert Context(site).lookup(10, 0, MJD)[0].reason == '0.0" from galaxy 7 (hosts), 0.0 kpc at 1060 Mpc'
 
 
-def test_stars_are_moved_to_the_date(site, store):
-    store.write("gaia", at(0, pmra=[-600.0], pmdec=[800.0], ref_epoch=[2016.0]))
+@pytest.mark.parametrize("epoch", [2016.0, 57388.5, 2457389.0, -999.0, "J2016.0"])
+def test_stars_are_moved_to_the_date(site, store, epoch):
+    store.write("gaia", at(0, pmra=[-600.0], pmdec=[800.0], ref_epoch=[epoch]))
     then, now = Context(site).lookup([0, 360 - 6 * ARCSEC], [0, 8 * ARCSEC], MJD)
     assert (then.verdict, now.verdict) == ("unknown", "star")
     assert now.matches["gaia"][0]["separation_arcsec"] < 0.01

@@ -173,10 +173,15 @@ def test_epochs_as_years_or_dates_or_missing(tmp_path, epoch):
     assert read_catalog(tmp_path / "stars.csv", mjd=61_041.0)[1].dec == pytest.approx([0.001, 0.001])
 
 
-@pytest.mark.parametrize("epoch", ["57,388.5", "57 388.5", "J2000"])
-def test_an_epoch_that_is_no_number_does_not_take_the_default(tmp_path, epoch):
+def test_a_julian_epoch_is_its_year(tmp_path):
+    (tmp_path / "stars.csv").write_text("ra,dec,mag,pmra,pmdec,epoch\n10,0,15,0,360,J2000\n")
+    assert read_catalog(tmp_path / "stars.csv", mjd=61_041.0)[1].dec == pytest.approx([0.0026])
+
+
+@pytest.mark.parametrize("epoch", ["57,388.5", "57 388.5", "57.388", "B1950"])
+def test_a_miswritten_epoch_does_not_take_the_default(tmp_path, epoch):
     (tmp_path / "stars.csv").write_text(f'ra,dec,mag,pmra,pmdec,epoch\n10,0,15,0,360,"{epoch}"\n')
-    with pytest.raises(InputError, match=f"stars.csv: '{epoch}' in column 'epoch'"):
+    with pytest.raises(InputError, match=f"stars.csv: '?{epoch}'? in column 'epoch'"):
         read_catalog(tmp_path / "stars.csv", mjd=61_041.0)
 
 
