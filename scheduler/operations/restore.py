@@ -46,7 +46,7 @@ def verify(vault: Vault, snapshot: Snapshot) -> Iterator[Outcome]:
     def rehearse() -> Outcome:
         with tempfile.TemporaryDirectory(prefix="skydiff-") as folder:
             Path(folder).chmod(0o711)
-            rows = dumps.rehearse(vault, snapshot, list(snapshot.cutouts)[-1:], Path(folder, "database"))
+            rows = dumps.rehearse(vault, snapshot, sorted(snapshot.cutouts)[-1:], Path(folder, "database"))
         return Outcome("test restore", "ok", f"{counted(rows, 'row')} came back in a scratch database")
 
     yield from attempt("test restore", rehearse)

@@ -15,6 +15,7 @@ from scheduler.operations import closing, vault
 from scheduler.operations.restore import with_database
 from skydiff import db
 from skydiff.db.cluster import Cluster
+from skydiff.db.cutouts import open_night
 from skydiff.objects.lightcurve import site_lightcurve
 from skydiff.site import Site
 from tests.operations import made
@@ -152,6 +153,20 @@ def test_damage_is_found_and_mended_in_both_directions(observed, configure, outc
     shutil.rmtree(observed.root / "references")
     assert outcomes("night", "restore", "--missing")["files"]["detail"].startswith("3 files")
     assert contents(observed) == before
+
+
+def test_verify_restores_the_newest_nights_cutouts(observed, configure, outcomes):
+    configure(QUICK)
+    with db.connect(observed) as conn:
+        open_night(conn, earlier := NIGHT - timedelta(days=1))
+        conn.execute("UPDATE cutouts SET night = %s WHERE candidate_id = (SELECT min(id) FROM candidates)", [earlier])
+    outcomes("night", "close")
+    (path,) = observed.root.glob("backup/snapshots/*.json")
+    snapshot = json.loads(path.read_text())
+    snapshot["cutouts"] = {str(night): snapshot["cutouts"][str(night)] for night in (NIGHT, earlier)}
+    path.write_text(json.dumps(snapshot))
+    rows = sum(snapshot["rows"].values()) + snapshot["cutouts"][str(NIGHT)]["rows"]
+    assert outcomes("night", "verify")["test restore"]["detail"].startswith(f"{rows:,} rows")
 
 
 def test_restoring_into_a_server_survives_a_damaged_file(observed, configure, outcomes, make_site, cli, tmp_path):
