@@ -199,8 +199,7 @@ def _summary(images: list[Finding], night: date | None, *, has_more: bool) -> st
         return f"No image covers this place{when}."
     outcomes = [image.outcome for image in images]
     counts = ", ".join(f"{outcomes.count(name)} {name.replace('_', ' ')}" for name in dict.fromkeys(outcomes))
-    lead = f"The newest {len(images)} images" if has_more else counted(len(images), "image")
-    return f"{lead} of this place{when}: {counts}."
+    return f"{'The newest ' if has_more else ''}{counted(len(images), 'image')} of this place{when}: {counts}."
 
 
 def explain(

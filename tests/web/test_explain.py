@@ -44,7 +44,8 @@ def test_each_fate_of_an_image_is_told(cli, site, conn):
     assert all(words in image["why"] for image, (_, words) in zip(images, expected, strict=True))
     assert [image["is_certain"] for image in images] == [True] * 6 + [False] * 3
     assert images[4]["limit_mag"] == 20.5
-    assert "The newest 2 images" in cli("explain", "10:01:12", "+20:30:00", "--limit", 2, "--site", site.root).out
+    for limit, lead in (2, "The newest 2 images of"), (1, "The newest 1 image of"):
+        assert lead in cli("explain", "10:01:12", "+20:30:00", "--limit", limit, "--site", site.root).out
     assert cli("explain", "sky26aaaab", "--night", "2026-01-01", "--site", site.root, "--json").json["images"] == []
 
 
