@@ -25,8 +25,11 @@ _WIDENINGS = (0.25, 0.6)  # sigma of the blurs that stand for a galaxy, in FWHM
 _APERTURES = (0.75, 1.5, 2.5)  # radii, in FWHM
 
 
-def _extract(measured: Measured) -> NDArray[Any]:
-    """Sources down to DETECTION_SIGMA in an image filtered by about the PSF; in a crowd, only the brighter ones."""
+def _extract(measured: Measured) -> tuple[NDArray[Any], NDArray[np.int32]]:
+    """Sources down to DETECTION_SIGMA in an image filtered by about the PSF; in a crowd, only the brighter ones.
+
+    The image that comes with them has each source's row, from one, on its pixels.
+    """
     taps = blur_taps(0.4 * min(measured.fwhm, 5.0))
     taps = taps[taps > 0.02]
     taps /= taps.sum()
@@ -40,7 +43,9 @@ def _extract(measured: Measured) -> NDArray[Any]:
     threshold = max(threshold, float(np.quantile(filtered[::8, ::8], 0.85)))
     sep.set_extract_pixstack(max(300_000, measured.data.size // 4))
     sep.set_sub_object_limit(16_384)
-    return sep.extract(filtered, threshold, minarea=3, filter_kernel=None, deblend_nthresh=16, clean=False)
+    return sep.extract(
+        filtered, threshold, minarea=3, filter_kernel=None, deblend_nthresh=16, clean=False, segmentation_map=True
+    )
 
 
 def _blurred(psf: Psf, sigma: float) -> Psf:
@@ -53,7 +58,7 @@ def _blurred(psf: Psf, sigma: float) -> Psf:
 def measure_sources(measured: Measured, psf: Psf) -> tuple[Catalog, NDArray[np.float32]]:
     """The catalogue without its verdicts, and the forest's features. These are all relative to the local PSF."""
     data, mask, noise, fwhm = measured.data, measured.mask, measured.noise_level, psf.fwhm
-    found = _extract(measured)
+    found, segments = _extract(measured)
     fit = fit_sources(data, None, mask, psf, found["xpeak"], found["ypeak"], recentre=True, local_sky=False)
     saturated = fit.flags & (Flag.SATURATED | Flag.BLEED) != 0
     kept = (fit.flux > 3 * noise * fit.flux_err) | saturated
@@ -62,10 +67,11 @@ def measure_sources(measured: Measured, psf: Psf) -> tuple[Catalog, NDArray[np.f
     flux, error = fit.flux[kept], noise * fit.flux_err[kept]
 
     a, b, theta = np.maximum(found["a"], 0.5), np.maximum(found["b"], 0.5), found["theta"].clip(-1.5707, 1.5707)
-    kron = np.nan_to_num(sep.kron_radius(data, x, y, a, b, theta, 6.0)[0])
-    total = sep.sum_ellipse(data, x, y, a, b, theta, np.maximum(2.5 * kron, 3.5), subpix=1)[0]
+    alone = {"segmap": segments, "seg_id": np.flatnonzero(kept) + 1}  # leave out the pixels of neighbours
+    kron = np.nan_to_num(sep.kron_radius(data, x, y, a, b, theta, 6.0, **alone)[0])
+    total = sep.sum_ellipse(data, x, y, a, b, theta, np.maximum(2.5 * kron, 3.5), subpix=1, **alone)[0]
     circles = [sep.sum_circle(data, x, y, radius * fwhm, subpix=3)[0] for radius in _APERTURES]
-    half_light = sep.flux_radius(data, x, y, np.maximum(3 * a, 2.5 * fwhm), 0.5, subpix=1)[0]
+    half_light = sep.flux_radius(data, x, y, np.maximum(3 * a, 2.5 * fwhm), 0.5, subpix=1, **alone)[0]
     peak = data[found["ypeak"], found["xpeak"]].astype(float)
 
     with np.errstate(all="ignore"):

@@ -13,7 +13,7 @@ from skydiff.imaging.measure import measure
 from skydiff.imaging.photometry import fit_sources
 from skydiff.imaging.psf import measure_psf
 from skydiff.io.images import read_exposure
-from skydiff.simulate import Camera, Sky, Visit, observe
+from skydiff.simulate import Camera, Sky, Visit, observe, simulate_pair
 from skydiff.subtraction import subtract
 
 
@@ -185,3 +185,11 @@ def test_the_forest_beats_the_four_cuts_on_fields_it_has_not_seen():
     found = np.mean(score[label == 1] > np.quantile(score[label == 0], 0.95))
     assert cut[label == 0].mean() < 0.05
     assert 0.2 < cut[label == 1].mean() < 0.6 < found
+
+
+def test_a_catalogued_star_does_not_take_in_its_neighbours_light():
+    crowd = measure(simulate_pair(61, shape=(500, 500), stars_per_mpx=6000, galaxies_per_mpx=0).reference)
+    catalog = make_catalog(crowd, measure_psf(crowd))
+    clear = (catalog["psf_flux"] > 20 * catalog["psf_flux_err"]) & ~catalog["saturated"]
+    assert clear.sum() > 300
+    assert np.mean(np.abs(catalog["mag"] - catalog["psf_mag"])[clear] < 0.3) > 0.93
