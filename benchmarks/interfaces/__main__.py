@@ -32,7 +32,8 @@ def steps_of(suite: str, size: str) -> list[Step]:
 def leaves(parser: argparse.ArgumentParser, words: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
     branches = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
     if not branches:
-        yield words
+        verbs = [verb for action in parser._actions if action.dest == "action" for verb in action.choices]
+        yield from [(*words, verb) for verb in verbs] or [words]
     for branch in branches:
         for name, child in branch.choices.items():
             yield from leaves(child, (*words, name))
@@ -75,7 +76,7 @@ def measure_suite(suite: str, size: str, *, warm_only: bool) -> list[Result]:
         cold = [(None, {})] * len(steps) if warm_only else one_pass(steps, folder / "cold", with_peers=False)
         warm = one_pass(steps, folder / "warm", with_peers=True)
     return [
-        Result(" ".join(command_words(step)) if command_words(step) else step.name, step.input, first, *again)
+        Result(" ".join(command_words(step)) or step.name, step.input, first, *again)
         for step, (first, _), again in zip(steps, cold, warm, strict=True)
         if step.timed
     ]

@@ -57,16 +57,16 @@ def steps(*, large):
     busy = f"--night {BUSY_NIGHT if large else NIGHT}"
     once = [
         command("init new", "none"),
-        command("db start --site new", "`start`, a new cluster"),
+        command("db start --site new", "a new cluster"),
         command("demo", "6 CCDs of 1024 x 1024", jobs=True),
         shell("remove them", f"{SKYDIFF} db stop --site new; rm -r new skydiff-demo", timed=False),
     ]
     return [
         *once * (not large),
         shell("copy the site", "cp -a ../site/. .", timed=False),
-        command("db start", f"`start`, {rows}"),
-        command("db migrate", f"`migrate`, {rows}"),
-        command("db shell", f"`shell`, {rows}"),
+        command("db start", rows),
+        command("db migrate", rows),
+        command("db shell", rows),
         command(f"simulate night --frames 3 --seed 84001 --ccds 1 --size {ccd.replace(' ', '')}", ccds),
         shell("hold one back", "mv landing/*_022400_* ../frame.fits", timed=False),
         command("process ../frame.fits", ccd, jobs=True),
@@ -96,5 +96,5 @@ def steps(*, large):
         ),
         command("night restore backup --to restored", ccds, peers=[shell("cp", "cp -r backup copy; sync -f copy")]),
         command("simulate calibrations --frames 2", f"4 frames of {ccd}"),
-        command("db stop", f"`stop`, {rows}"),
+        command("db stop", rows),
     ]
