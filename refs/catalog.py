@@ -14,6 +14,7 @@ from skydiff.imaging.kernel import blur_taps, smooth
 from skydiff.imaging.measure import Measured
 from skydiff.imaging.photometry import fit_sources
 from skydiff.imaging.psf import Psf
+from skydiff.imaging.stamps import radii
 from skydiff.imaging.warp import pixel_to_world
 
 type Catalog = dict[str, NDArray[Any]]
@@ -86,7 +87,7 @@ def measure_sources(measured: Measured, psf: Psf) -> tuple[Catalog, NDArray[np.f
             point = ((wide_stamps * stamps).sum(axis=(1, 2)) / np.square(wide_stamps).sum(axis=(1, 2)))[cell]
             excess = fit_sources(data, None, mask, wide, x, y, local_sky=False).flux / (point * flux) - 1
             features += [excess, excess * snr]
-        radius = np.hypot(*np.ogrid[-psf.half : psf.half + 1, -psf.half : psf.half + 1])
+        radius = radii(psf.half)
         for share, circle in zip(_APERTURES, circles, strict=True):
             features.append(
                 circle / flux / (stamps * np.clip(share * fwhm + 0.5 - radius, 0, 1)).sum(axis=(1, 2))[cell]
