@@ -61,7 +61,7 @@ def steps(*, large):
     decode = "for path in Path('../alerts').iterdir(): list(fastavro.reader(io.BytesIO(path.read_bytes())))"
     fastavro = python("fastavro, decoding only", "import io, fastavro\nfrom pathlib import Path", decode)
     on_stored = [
-        "broker status", "broker run --until-idle", "filter list", "filter show f01", "filter versions f01",
+        "broker status", "filter list", "filter show f01", "filter versions f01",
         "filter off f01", "filter on f01", "filter grant someone --programids 1,2", "filter owners", "filter test f01",
         "stage list", "stage properties", "stage test", "stage rare", f"stage history {FIRST_OBJECT}",
     ]  # fmt: skip
@@ -74,6 +74,7 @@ def steps(*, large):
         command("broker replay ../corrupt", bad, jobs=True),
         command("broker failed --limit 1000 --export exported", bad),
         command("broker retry", bad),
+        command("broker run --until-idle", f"{stored} stored, none queued"),
         *(command(line, stored) for line in on_stored),
         command(f"filter test f01 --object {FIRST_OBJECT}", f"one object among {stored}"),
         command("stage external ../events.csv --source swift", f"{events:,} events"),

@@ -50,7 +50,7 @@ def prepare(*, large):
 def steps(*, large):
     ccd = "2048 x 4096" if large else "512 x 512"
     ccds = f"3 frames of {ccd}"
-    rows = "220,000 candidates of 400 frames" if large else "3 frames"
+    rows = "400 frames with 220,000 candidates" if large else "3 frames"
     psql = "psql -h $PWD/database/data -U skydiff postgres -c"
     first = "$(ls products/*/*/*.fits | head -1)"
     fpack = [shell("fpack", f"fpack -g2 -q 0 -S {first} > ../one.fz")] if shutil.which("fpack") else []

@@ -49,8 +49,9 @@ def _peers(row: Sequence[Result]) -> Iterator[str]:
 
 def table(small: Sequence[Result], large: Sequence[Result] = ()) -> str:
     lines, quick = ["| Interface | Input | Cold s | Warm s | CPU s | MB | Peers, warm s |", "|---" * 7 + "|"], []
+    slow = {r.name for r in [*small, *large] if r.peers or max(r.warm.wall_s, (r.cold or r.warm).wall_s) >= QUICK_S}
     for row in _paired(small, large):
-        if all(not r.peers and max(r.warm.wall_s, (r.cold or r.warm).wall_s) < QUICK_S for r in row):
+        if row[0].name not in slow:
             quick += row
             continue
         cells = [
